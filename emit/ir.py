@@ -1,0 +1,201 @@
+"""The program that tracing records, which the CUDA printer and the simulator both read.
+
+There is one kind of work, `Op`, inside structured control flow. An `Op` applies one instruction to a whole fragment:
+it repeats over a variable, and each of its addresses is a layout evaluated at that variable. The printer makes that
+an unrolled loop, and the simulator one numpy operation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+from emit.dtypes import DType
+from emit.target import Target
+from pycute.expr import Int, Predicate, Var
+
+if TYPE_CHECKING:
+    from emit.isa.instruction import Instruction
+
+Space: TypeAlias = Literal["global", "shared", "registers"]
+
+
+class Line(NamedTuple):
+    """Where in the kernel's Python source a statement was traced."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory with an element type. A floating-point or boolean parameter is a register buffer of one element."""
+
+    name: str
+    space: Space
+    dtype: DType
+    layout: Any  # a Layout or ComposedLayout: exactly the offsets that may be touched. Global ones hold parameters.
+    align: int  # bytes; what the address of offset 0 is a multiple of
+    size: int = 0  # elements reserved, in shared memory or registers
+    start: int = 0  # bytes from the start of the block's shared memory. Shared buffers may overlap on purpose.
+
+
+class Ref(NamedTuple):
+    """The place `offset` elements into a buffer. The instruction's operand says how many elements start there."""
+
+    buffer: Buffer
+    offset: Int = 0
+
+
+class Matrix(NamedTuple):
+    """A wgmma descriptor: `bits`, with the shared-memory address of `start` encoded in the low 14."""
+
+    start: Ref
+    bits: int
+
+
+@dataclass(eq=False)
+class TensorMap:
+    """A parameter that the host encodes for TMA. Dimension 0 is contiguous; integers depend on parameters alone."""
+
+    name: str
+    start: Ref
+    shape: tuple[Int, ...]
+    strides: tuple[Int, ...]  # in elements, one for each dimension; the first is 1
+    box: tuple[int, ...]
+    swizzle: int  # the span in bytes: 0, 32, 64 or 128
+    tf32: bool = False  # round float32 to tf32 while loading
+
+
+Argument: TypeAlias = "Ref | Matrix | TensorMap | Int | Predicate | float | bool"
+
+
+@dataclass(eq=False)
+class Op:
+    """`instruction(*arguments)`, for each value of `repeat` (0 to `repeat.hi`), wherever `guard` holds.
+
+    The repeats are independent: none reads what another writes. Register offsets depend only on `repeat` and on the
+    variables of unrolled loops.
+    """
+
+    line: Line
+    instruction: Instruction
+    arguments: tuple[Argument, ...]
+    repeat: Var | None = None
+    guard: Predicate | None = None
+
+
+@dataclass(eq=False)
+class Declare:
+    """A register buffer comes into being, holding nothing yet. In a loop this happens on every pass."""
+
+    line: Line
+    buffer: Buffer
+
+
+@dataclass(eq=False)
+class Let:
+    """Give `var` a value: an integer, or what a register holds now. Its range and divisor are the author's promise."""
+
+    line: Line
+    var: Var
+    value: Int | Ref
+
+
+@dataclass(eq=False)
+class Comment:
+    line: Line
+    text: str
+
+
+@dataclass(eq=False)
+class Loop:
+    """`for var in range(start, stop, step)`, with a positive step. Threads may differ in all three."""
+
+    line: Line
+    var: Var
+    start: Int
+    stop: Int
+    step: Int
+    unroll: int | bool | None = None  # True: fully, and then the bounds are constants. None: the compiler's choice.
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class If:
+    line: Line
+    condition: Predicate
+    body: list[Statement] = field(default_factory=list)
+    otherwise: list[Statement] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class While:
+    """Run `head`; leave unless `condition` holds; run `body`; and again."""
+
+    line: Line
+    condition: Predicate
+    head: list[Statement] = field(default_factory=list)
+    body: list[Statement] = field(default_factory=list)
+
+
+Statement: TypeAlias = Op | Declare | Let | Comment | Loop | If | While
+Parameter: TypeAlias = Buffer | Var | TensorMap
+
+
+@dataclass(eq=False)
+class Program:
+    """One kernel, specialised and traced."""
+
+    name: str
+    target: Target
+    block: tuple[int, int, int]
+    cluster: tuple[int, int, int]
+    min_blocks: int = 1  # that must fit on an SM; caps the registers
+    doc: str = ""
+    # In the order of the CUDA signature. A Var is an int if its range fits one, and otherwise a long long.
+    parameters: list[Parameter] = field(default_factory=list)
+    # The hardware's own variables, by CUDA name: threadIdx.x, blockIdx.y, gridDim.z and so on. Clusters and warps are
+    # derived from these, x fastest.
+    builtins: dict[str, Var] = field(default_factory=dict)
+    shared: list[Buffer] = field(default_factory=list)  # all dynamic; its start is a multiple of 1024 bytes
+    body: list[Statement] = field(default_factory=list)
+    names: dict[Any, str] = field(default_factory=dict)  # what the author called an expression, for the printer
+    dependent: bool = False  # it waits for earlier grids itself, so it may be launched before they end
+
+    @property
+    def threads(self) -> int:
+        return self.block[0] * self.block[1] * self.block[2]
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((buffer.start + buffer.size * buffer.dtype.itemsize for buffer in self.shared), default=0)
+
+
+def blocks(statement: Statement) -> tuple[list[Statement], ...]:
+    """The lists of statements directly inside this one."""
+    match statement:
+        case Loop():
+            return (statement.body,)
+        case If():
+            return statement.body, statement.otherwise
+        case While():
+            return statement.head, statement.body
+    return ()
+
+
+def walk(body: list[Statement]) -> Iterator[Statement]:
+    """Every statement, nested ones too, in the order written."""
+    for statement in body:
+        yield statement
+        for block in blocks(statement):
+            yield from walk(block)
+
+
+def fits_int32(x: Int) -> bool:
+    lo, hi = (x, x) if isinstance(x, int) else (x.lo, x.hi)
+    return -(2**31) <= lo and hi < 2**31

@@ -1,0 +1,34 @@
+import functools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def has_gpu():
+    try:
+        from cuda.bindings import driver
+
+        return not driver.cuInit(0)[0] and driver.cuDeviceGetCount()[1] > 0
+    except (ImportError, RuntimeError):
+        return False
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cubin_cache(tmp_path_factory):
+    os.environ.setdefault("EMIT_CACHE_DIR", str(tmp_path_factory.mktemp("cubins")))
+
+
+@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    """Runs a kernel test in the simulator, and again on the GPU if there is one."""
+    return request.param
