@@ -1,0 +1,205 @@
+"""Barriers, fences, and the other instructions by which threads wait for one another."""
+
+from __future__ import annotations
+
+import functools
+
+from emit import dtypes
+from emit.isa.instruction import In, Instruction, Operand, Out
+from emit.isa.memory import in_block
+
+MBARRIER = Operand("shared", dtypes.uint64, 1, "rw")
+_INT = In(dtypes.int32)
+
+
+@functools.cache
+def syncthreads() -> Instruction:
+    """Wait for every thread of the block to reach this statement."""
+    return Instruction("syncthreads", {}, statement="__syncthreads()", effect=lambda step: step.barriers.sync_all(step))
+
+
+@functools.cache
+def syncwarp() -> Instruction:
+    """Wait for the other lanes of the warp, and see what they wrote."""
+    return Instruction("syncwarp", {}, statement="__syncwarp()", lanes=32, effect=lambda step: step.sync_warps())
+
+
+@functools.cache
+def barrier_sync() -> Instruction:
+    """Wait until `threads` threads, in whole warps, have reached named barrier `id`."""
+    return Instruction(
+        "barrier_sync",
+        {"id": _INT, "threads": _INT},
+        ptx="bar.sync $id, $threads;",
+        lanes=32,
+        effect=lambda step, id, threads: step.barriers.arrive(step, id.read(), threads.read(), wait=True),
+    )
+
+
+@functools.cache
+def barrier_arrive() -> Instruction:
+    """Count towards named barrier `id` without waiting for it."""
+    return Instruction(
+        "barrier_arrive",
+        {"id": _INT, "threads": _INT},
+        ptx="bar.arrive $id, $threads;",
+        lanes=32,
+        effect=lambda step, id, threads: step.barriers.arrive(step, id.read(), threads.read(), wait=False),
+    )
+
+
+@functools.cache
+def cluster_arrive(relaxed: bool) -> Instruction:
+    """Count towards the cluster's barrier. If `relaxed`, earlier writes are not passed on."""
+    return Instruction(
+        f"cluster_arrive{'_relaxed' if relaxed else ''}",
+        {},
+        ptx=f"barrier.cluster.arrive{'.relaxed' if relaxed else ''}.aligned;",
+        since="sm_90",
+        lanes=32,
+        effect=lambda step: step.cluster.barrier.arrive(step, relaxed),
+    )
+
+
+@functools.cache
+def cluster_wait() -> Instruction:
+    """Wait until every thread of the cluster has arrived or exited."""
+    return Instruction(
+        "cluster_wait",
+        {},
+        ptx="barrier.cluster.wait.aligned;",
+        since="sm_90",
+        lanes=32,
+        effect=lambda step: step.cluster.barrier.wait(step),
+    )
+
+
+@functools.cache
+def mbarrier_init() -> Instruction:
+    """Set how many arrivals end each phase."""
+    return Instruction(
+        "mbarrier_init",
+        {"bar": MBARRIER, "count": _INT},
+        ptx="mbarrier.init.shared.b64 [$bar], $count;",
+        since="sm_80",
+        effect=lambda step, bar, count: step.mbarriers.init(step, bar, count.read()),
+    )
+
+
+@functools.cache
+def fence_mbarrier_init() -> Instruction:
+    """Make the mbarriers that this thread has set up visible to TMA and to the cluster."""
+    return Instruction(
+        "fence_mbarrier_init",
+        {},
+        ptx="fence.mbarrier_init.release.cluster;",
+        since="sm_90",
+        effect=lambda step: step.mbarriers.fence(step),
+    )
+
+
+@functools.cache
+def mbarrier_arrive() -> Instruction:
+    """One arrival for each thread that runs it."""
+    return Instruction(
+        "mbarrier_arrive",
+        {"bar": MBARRIER},
+        ptx="mbarrier.arrive.shared.b64 _, [$bar];",
+        since="sm_80",
+        effect=lambda step, bar: step.mbarriers.arrive(step, bar),
+    )
+
+
+@functools.cache
+def mbarrier_arrive_cluster() -> Instruction:
+    """Arrive on the mbarrier at the same place in block `rank` of the cluster."""
+    return Instruction(
+        "mbarrier_arrive_cluster",
+        {"bar": MBARRIER, "rank": _INT},
+        ptx=in_block("bar", "mbarrier.arrive.shared::cluster.b64 _, [remote];"),
+        since="sm_90",
+        effect=lambda step, bar, rank: step.mbarriers.arrive(step, bar, ranks=rank.read()),
+    )
+
+
+@functools.cache
+def mbarrier_expect() -> Instruction:
+    """Arrive, and hold the phase open until TMA has delivered `bytes` more."""
+    return Instruction(
+        "mbarrier_expect",
+        {"bar": MBARRIER, "bytes": _INT},
+        ptx="mbarrier.arrive.expect_tx.shared::cta.b64 _, [$bar], $bytes;",
+        since="sm_90",
+        effect=lambda step, bar, size: step.mbarriers.arrive(step, bar, expect=size.read()),
+    )
+
+
+@functools.cache
+def mbarrier_wait() -> Instruction:
+    """Wait until the phase of this parity is over. On a fresh barrier, parity 1 passes at once."""
+    return Instruction(
+        "mbarrier_wait",
+        {"bar": MBARRIER, "parity": _INT},
+        ptx="{\n.reg .pred done;\nagain:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [$bar], $parity;\n@!done bra again;\n}",
+        since="sm_90",
+        effect=lambda step, bar, parity: step.mbarriers.wait(step, bar, parity.read()),
+    )
+
+
+@functools.cache
+def fence_proxy_async() -> Instruction:
+    """Make ordinary writes to shared memory visible to TMA and wgmma."""
+    return Instruction(
+        "fence_proxy_async",
+        {},
+        ptx="fence.proxy.async.shared::cta;",
+        since="sm_90",
+        effect=lambda step: step.fence_proxy(),
+    )
+
+
+@functools.cache
+def elect() -> Instruction:
+    """1 in one lane of each warp, always the same one, and 0 in the others."""
+    return Instruction(
+        "elect",
+        {"chosen": Out(dtypes.int32)},
+        ptx="{\n.reg .pred leader;\nelect.sync _|leader, 0xffffffff;\nselp.b32 $chosen, 1, 0, leader;\n}",
+        since="sm_90",
+        lanes=32,
+        effect=lambda step, chosen: chosen.write((step.threads % 32 == 0).astype(dtypes.int32)),
+        orders_memory=False,
+    )
+
+
+@functools.cache
+def setmaxnreg(n: int, increase: bool) -> Instruction:
+    """Give registers back to the block, or wait for more, so that each thread of the warpgroup has `n`."""
+    if n not in range(24, 257, 8):
+        raise ValueError(f"setmaxnreg takes a multiple of 8 from 24 to 256, not {n}")
+    way = "inc" if increase else "dec"
+    return Instruction(
+        f"setmaxnreg_{way}_{n}",
+        {},
+        ptx=f"setmaxnreg.{way}.sync.aligned.u32 {n};",
+        since="sm_90a",
+        lanes=128,
+        effect=lambda step: step.block.pool.resize(step, n, increase),
+    )
+
+
+@functools.cache
+def grid_dependency_wait() -> Instruction:
+    """Wait until the grids launched before this one have ended and their writes are visible."""
+    return Instruction(
+        "grid_dependency_wait", {}, ptx="griddepcontrol.wait;", since="sm_90", effect=lambda step: step.wait_for_grid()
+    )
+
+
+@functools.cache
+def grid_launch_dependents() -> Instruction:
+    """Let the next grid start early. It orders nothing."""
+    return Instruction(
+        "grid_launch_dependents", {}, ptx="griddepcontrol.launch_dependents;", since="sm_90", effect=lambda step: None
+    )
