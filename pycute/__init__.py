@@ -1,0 +1,188 @@
+"""CuTe's layout algebra in pure Python. Every operation keeps its promise or raises `LayoutError`.
+
+>>> from pycute import Layout, zipped_divide
+>>> print(zipped_divide(Layout((8, 6), (6, 1)), (4, 3)))
+((4,3),(2,2)):((6,1),(24,3))
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from pycute.algebra import coalesce, complement, composition, filter, filter_zeros
+from pycute.basis import E, ScaledBasis, make_basis_like
+from pycute.casting import downcast, recast_layout, upcast
+from pycute.compact import make_fragment_like, make_identity_layout, make_layout_like, make_ordered_layout
+from pycute.coordinates import crd2crd, crd2idx, idx2crd
+from pycute.errors import LayoutError
+from pycute.expr import Expr, Predicate, Undecided
+from pycute.int_tuple import (
+    Shape,
+    Stride,
+    ceil_div,
+    compatible,
+    congruent,
+    depth,
+    dice,
+    elem_less,
+    elem_scale,
+    flatten,
+    has_none,
+    inner_product,
+    is_int,
+    is_tuple,
+    make_shape,
+    make_stride,
+    prefix_product,
+    product,
+    product_each,
+    rank,
+    round_up,
+    shape_div,
+    signum,
+    size,
+    slice_,
+    tuple_max,
+    unflatten,
+    weakly_congruent,
+)
+from pycute.inverses import left_inverse, max_common_layout, max_common_vector, nullspace, right_inverse
+from pycute.layout import Layout, LayoutBase, cosize, is_layout, make_layout, slice_and_offset
+from pycute.modes import append, group, prepend, select, take
+from pycute.properties import is_contiguous, is_injective, is_surjective, same_function
+from pycute.swizzle import ComposedLayout, Swizzle, shiftl, shiftr
+from pycute.tensor import Tensor, local_partition, local_tile, make_identity_tensor, make_tensor
+from pycute.tiling import (
+    blocked_product,
+    flat_divide,
+    flat_product,
+    hier_unzip,
+    logical_divide,
+    logical_product,
+    raked_product,
+    tile_to_shape,
+    tiled_divide,
+    tiled_product,
+    zipped_divide,
+    zipped_product,
+)
+from pycute.typing import Integer
+
+# These load on first use, so that `import pycute` stays quick. Each name is also imported for type checkers, below.
+_LAZY = {
+    "pycute.host": ("copy", "gemm", "recast"),
+    "pycute.symbolic": ("symbol",),
+}
+
+if TYPE_CHECKING:
+    from pycute.host import copy, gemm, recast
+    from pycute.symbolic import symbol
+else:
+
+    def __getattr__(name):
+        for module, names in _LAZY.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(module), name))
+        raise AttributeError(f"module 'pycute' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
+
+__all__ = [
+    "ComposedLayout",
+    "E",
+    "Expr",
+    "Integer",
+    "Layout",
+    "LayoutBase",
+    "LayoutError",
+    "Predicate",
+    "ScaledBasis",
+    "Shape",
+    "Stride",
+    "Swizzle",
+    "Tensor",
+    "Undecided",
+    "append",
+    "blocked_product",
+    "ceil_div",
+    "coalesce",
+    "compatible",
+    "complement",
+    "composition",
+    "congruent",
+    "copy",
+    "cosize",
+    "crd2crd",
+    "crd2idx",
+    "depth",
+    "dice",
+    "downcast",
+    "elem_less",
+    "elem_scale",
+    "filter",
+    "filter_zeros",
+    "flat_divide",
+    "flat_product",
+    "flatten",
+    "gemm",
+    "group",
+    "has_none",
+    "hier_unzip",
+    "idx2crd",
+    "inner_product",
+    "is_contiguous",
+    "is_injective",
+    "is_int",
+    "is_layout",
+    "is_surjective",
+    "is_tuple",
+    "left_inverse",
+    "local_partition",
+    "local_tile",
+    "logical_divide",
+    "logical_product",
+    "make_basis_like",
+    "make_fragment_like",
+    "make_identity_layout",
+    "make_identity_tensor",
+    "make_layout",
+    "make_layout_like",
+    "make_ordered_layout",
+    "make_shape",
+    "make_stride",
+    "make_tensor",
+    "max_common_layout",
+    "max_common_vector",
+    "nullspace",
+    "prefix_product",
+    "prepend",
+    "product",
+    "product_each",
+    "raked_product",
+    "rank",
+    "recast",
+    "recast_layout",
+    "right_inverse",
+    "round_up",
+    "same_function",
+    "select",
+    "shape_div",
+    "shiftl",
+    "shiftr",
+    "signum",
+    "size",
+    "slice_",
+    "slice_and_offset",
+    "symbol",
+    "take",
+    "tile_to_shape",
+    "tiled_divide",
+    "tiled_product",
+    "tuple_max",
+    "unflatten",
+    "upcast",
+    "weakly_congruent",
+    "zipped_divide",
+    "zipped_product",
+]

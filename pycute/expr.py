@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from math import gcd, inf
 from typing import Any, TypeAlias
@@ -76,6 +77,20 @@ class Expr:
 
     def __deepcopy__(self, memo: object) -> Expr:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from pycute.symbolic import from_sympy
+
+        return from_sympy, (self._sympy_(),)
+
+    def subs(self, *args: Any, **options: Any) -> Any:
+        """`sympy.sympify(self).subs(...)`."""
+        return self._sympy_().subs(*args, **options)
+
+    @property
+    def free_symbols(self) -> set[Any]:
+        """The sympy symbols in this value."""
+        return {variable._sympy_() for variable in self.variables}
 
     def __repr__(self) -> str:
         parts = []
@@ -330,6 +345,19 @@ def sort_key(x: Any) -> Any:
     return ((), x)
 
 
+def structure(x: Any) -> object:
+    """A key that is equal for integers of one structure. A user's symbol goes by its name, as it does in text."""
+    if isinstance(x, Var):
+        return x.order[:1] if x.origin is None else x.name
+    if isinstance(x, Sum):
+        terms = ((frozenset(Counter(map(structure, atoms)).items()), factor) for atoms, factor in x.terms)
+        return frozenset(Counter(terms).items()), x.constant
+    if isinstance(x, Call | predicate.Predicate):
+        args = tuple(map(structure, x.args))
+        return x.op, frozenset(args) if x.op in ("min", "max", "^", "|", "&") else args
+    return x
+
+
 def polynomial(terms: Iterable[Term], constant: int = 0) -> Int:
     """Add up terms."""
     factors: dict[Monomial, int] = {}
@@ -380,7 +408,11 @@ def _apply(rule: Callable[[Int, Int], Any], a: Any, b: Any) -> Any:
     try:
         a, b = (x if isinstance(x, Expr) else operator.index(x) for x in (a, b))
     except TypeError:
-        return NotImplemented
+        if not any(hasattr(x, "is_Symbol") for x in (a, b)):
+            return NotImplemented
+        from pycute.symbolic import from_sympy
+
+        a, b = (x if isinstance(x, Expr) else from_sympy(x) for x in (a, b))
     return rule(a, b)
 
 

@@ -37,7 +37,11 @@ def _divide_term(term: expr.Term, d: int) -> expr.Int:
     for atom in term[0]:
         common = gcd(atom.divisor, d)
         d //= common
-        result *= atom if common == 1 else _divide_rest(atom, common)
+        if common > 1 and isinstance(atom, expr.Var):
+            # One spelling for every exact part of a variable, so that n // 2 and 4 * (n // 8) are seen to be equal.
+            result *= atom.divisor // common * _divide_rest(atom, atom.divisor)
+        else:
+            result *= atom if common == 1 else _divide_rest(atom, common)
     return result
 
 

@@ -1,0 +1,248 @@
+"""Coalescing, composition and complement: the operations from which the others are built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from pycute.compose import Refusal, compose
+from pycute.coordinates import merged
+from pycute.errors import LayoutError
+from pycute.expr import maximum
+from pycute.int_tuple import Shaped, as_size, checked, is_int, leaves, product, text, unflatten
+from pycute.layout import (
+    Layout,
+    LayoutBase,
+    LayoutLike,
+    assemble,
+    from_modes,
+    has_basis,
+    joined,
+    lifted,
+    not_a_layout,
+)
+from pycute.proofs import HOW_TO_DECLARE, Facts, ceil_quotient, quotient, same
+from pycute.swizzle import ComposedLayout, Swizzle
+from pycute.typing import IntTuple, Mode, Tiler
+
+
+def by_mode(operation: Callable[[Any, Any], Layout], layout: Layout, tiler: Sequence[Any]) -> list[Layout]:
+    """Apply an operation to each leading mode of a layout, with the matching entry of a tuple."""
+    if len(tiler) > len(layout):
+        raise LayoutError(f"{text(tuple(tiler))} has {len(tiler)} modes, but {layout} has only {len(layout)}")
+    try:
+        return [operation(layout[i], entry) for i, entry in enumerate(tiler)]
+    except LayoutError as error:
+        raise type(error)(f"{error}\n  That is one mode of {layout}, taken with {text(tuple(tiler))}.") from None
+
+
+def _by_profile(operation: Callable[[Any, Any], Layout], layout: Layout, profile: Sequence[Any]) -> Layout:
+    return joined([*by_mode(operation, layout, profile), *layout[len(profile) :]])
+
+
+def coalesce(layout: LayoutLike, profile: IntTuple = None) -> LayoutLike:
+    """Join each leaf to the one that it continues, and drop leaves of size 1; within each mode of `profile`, if given.
+
+    Law: the size is unchanged, and result(i) == layout(i) for every i below it.
+
+    >>> print(coalesce(Layout((3, 1, 4, 2), (2, 9, 6, 1))))
+    (12,2):(2,1)
+    """
+    result: Any
+    if not isinstance(layout, Layout):
+        result = lifted(coalesce, layout, profile)
+    elif profile is not None and isinstance(profile, tuple | list):
+        result = _by_profile(coalesce, layout, profile)
+    else:
+        result = from_modes(merged(layout._modes), layout._static)
+    return result  # type: ignore[no-any-return]
+
+
+def filter_zeros(layout: LayoutLike) -> LayoutLike:
+    """Give size 1 to each leaf of stride 0."""
+
+    def shrink(plain: Layout) -> Layout:
+        return Layout(unflatten([1 if same(d, 0) else s for s, d in plain._modes], plain.shape), plain.stride)
+
+    shrink.__name__ = "filter_zeros"
+    return lifted(shrink, layout)  # type: ignore[no-any-return]
+
+
+def filter(layout: LayoutLike, profile: IntTuple = None) -> LayoutLike:
+    """Drop the leaves of stride 0, and coalesce.
+
+    Law: the set of offsets is unchanged.
+
+    >>> print(filter(Layout((2, 5, 3), (1, 0, 2))))
+    6:1
+    """
+    result: Any
+    if not isinstance(layout, Layout):
+        result = lifted(filter, layout, profile)
+    elif isinstance(profile, tuple | list):
+        result = _by_profile(filter, layout, profile)
+    else:
+        result = from_modes(merged(mode for mode in layout._modes if not same(mode[1], 0)), layout._static)
+    return result  # type: ignore[no-any-return]
+
+
+def tile_size(name: str, tiler: Any) -> Any:
+    """A tiler that is neither a layout, a tuple nor None must be a size."""
+    if type(tiler) is int and tiler > 0:
+        return tiler
+    if not is_int(tiler):
+        raise not_a_layout(f"{name}, as a tiler,", tiler)
+    return as_size(tiler)
+
+
+@overload
+def composition(a: Swizzle, b: LayoutBase) -> ComposedLayout: ...
+@overload
+def composition(a: LayoutLike, b: Tiler) -> LayoutLike: ...
+def composition(a: Any, b: Tiler) -> Any:
+    """`a` after `b`. A tuple applies mode by mode and drops the modes beyond it; an integer `n` means `n:1`.
+
+    Law: b's shape is compatible with the result's, and result(i) == a(b(i)) for every i below size(b).
+
+    >>> print(composition(Layout((8, 2), (3, 50)), Layout((3, 4), (1, 4))))
+    (3,(2,2)):(3,(12,50))
+    """
+    if not isinstance(a, Layout):
+        if isinstance(a, Swizzle):
+            return ComposedLayout(a, 0, b)
+        if isinstance(b, ComposedLayout | Swizzle) and isinstance(a, Shaped):
+            return a._through(b)  # type: ignore[attr-defined]
+        return lifted(composition, a, b)
+    if not isinstance(b, Layout):
+        if b is None:
+            return a
+        if isinstance(b, tuple | list):
+            return joined(by_mode(_plain_composition, a, b))
+        if isinstance(b, ComposedLayout | Swizzle):
+            return _after_swizzle(a, b)
+        size = tile_size("composition", b)
+        b = assemble(size, 1, ((size, 1),), False)
+    try:
+        return compose(a, b)
+    except Refusal as refusal:
+        raise refusal.of("composition", a, b) from None
+
+
+def _plain_composition(a: Layout, b: Tiler) -> Layout:
+    if isinstance(b, ComposedLayout | Swizzle):
+        raise not_a_layout("composition, inside a tuple,", b)
+    return composition(a, b)
+
+
+def _after_swizzle(a: Layout, b: ComposedLayout | Swizzle) -> ComposedLayout:
+    if isinstance(b, Swizzle):
+        b = ComposedLayout(b, 0, Layout(a.shape))
+    return ComposedLayout(a, 0, b)
+
+
+def complement(layout: Any, cotarget: IntTuple = None, *, max_idx: IntTuple = None) -> Layout:
+    """Where to put copies of `layout` so that they fill 0..cotarget-1. `max_idx` is NVIDIA's name for `cotarget`.
+
+    Law: the result is strictly increasing and meets `layout` only at 0. If the sorted leaves of `layout` each divide
+    the next, then (filter(layout), result) covers each offset below `cotarget` exactly once.
+
+    >>> print(complement(Layout(4, 2), 24))
+    (2,3):(1,8)
+    """
+    if not isinstance(layout, Layout):
+        if isinstance(layout, ComposedLayout) and isinstance(layout.swizzle, Swizzle):
+            layout = layout.layout
+        elif is_int(layout):
+            layout = Layout(layout)
+        else:
+            raise not_a_layout("complement", layout)
+    if cotarget is None:
+        cotarget = max_idx
+    if cotarget is None:
+        extents: Sequence[Any] = (1,)
+    elif type(cotarget) is int and cotarget > 0:
+        extents = (cotarget,)
+    else:
+        extents = leaves(cotarget.shape if isinstance(cotarget, Shaped) else checked(cotarget, as_size))
+    try:
+        return from_modes(complement_modes(layout, extents)[0])
+    except Refusal as refusal:
+        raise refusal.of("complement", layout, cotarget) from None
+
+
+def complement_modes(layout: Layout, extents: Sequence[Any]) -> tuple[list[Mode], bool]:
+    """The leaves of the complement in a shape of these extents, and whether the two are known to leave no gap."""
+    modes, backward = _ascending(layout)
+    found = []
+    end: Any = 1
+    exact = True
+    for size, stride in modes:
+        if type(stride) is type(end) is int:
+            gap = stride // end
+            exact = exact and gap * end == stride
+            if gap == 0:
+                return _beside_overlap(layout, modes, product(tuple(extents))), False
+        else:
+            gap = quotient(stride, end)
+            if gap is None:
+                raise Refusal(f"Divisibility: ({stride}) % ({end}) == 0 is not known. {HOW_TO_DECLARE}")
+        if type(gap) is not int or gap > 1:
+            found.append((gap, end))
+        end = size * stride
+    total = extents[0] if len(extents) == 1 else product(tuple(extents))
+    copies = ceil_quotient(total + backward, end)
+    if len(extents) > 1:
+        # C++ divides a shape leaf by leaf, so that a ragged leaf rounds up on its own.
+        by_leaf, rest = 1, end
+        for extent in extents:
+            by_leaf, rest = by_leaf * ceil_quotient(extent, rest), ceil_quotient(rest, extent)
+        copies = maximum(copies, by_leaf)
+    if not exact:
+        filled = product([size for size, _ in found])
+        reach = sum((size - 1) * stride for size, stride in (*modes, *found))
+        copies = maximum(copies, ceil_quotient(total // product([size for size, _ in modes]), filled))
+        copies = maximum(copies, ceil_quotient(total - 1 - reach, end) + 1)
+    if type(copies) is not int or copies > 1:
+        found.append((copies, end))
+    return found, exact
+
+
+def _ascending(layout: Layout) -> tuple[list[Mode], Any]:
+    """The leaves that move, with positive strides in rising order; and how far below 0 the layout reaches."""
+    backward = 0
+    if layout._static:
+        keyed = []
+        for size, stride in layout._modes:
+            if stride and size > 1:
+                if stride < 0:
+                    stride = -stride
+                    backward += (size - 1) * stride
+                keyed.append((stride, size))
+        keyed.sort()
+        return [(size, stride) for stride, size in keyed], backward
+    if has_basis(layout):
+        raise Refusal("A layout with basis strides has no complement.")
+    facts = Facts(size for size, _ in layout._modes)
+    pending = []
+    for size, stride in merged(mode for mode in layout._modes if not same(mode[1], 0)):
+        if facts.at_least(-1, stride):
+            stride = -stride
+            backward += (size - 1) * stride
+        elif not facts.at_least(stride, 1):
+            raise Refusal(f"The stride {stride} is not known to be positive. {HOW_TO_DECLARE}")
+        pending.append((size, stride))
+    ordered = []
+    while pending:
+        lowest = [i for i, (_, d) in enumerate(pending) if all(facts.at_least(other, d) for _, other in pending)]
+        if not lowest:
+            strides = text(tuple(stride for _, stride in pending))
+            raise Refusal(f"The order of the strides {strides} is not known. {HOW_TO_DECLARE}")
+        ordered.append(pending.pop(lowest[0]))
+    return ordered, backward
+
+
+def _beside_overlap(layout: Layout, modes: list[Mode], total: Any) -> list[Mode]:
+    """Leaves that overlap or interleave leave no regular gaps, so the copies go beyond the layout's whole reach."""
+    span = 1 + sum((size - 1) * stride for size, stride in modes)
+    copies = maximum(ceil_quotient(total, span), total // product([size for size, _ in modes]))
+    return [] if same(copies, 1) else [(copies, span)]

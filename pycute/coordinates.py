@@ -1,0 +1,137 @@
+"""Between coordinates, indices and offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pycute.basis import ScaledBasis
+from pycute.errors import LayoutError
+from pycute.expr import Expr
+from pycute.int_tuple import (
+    Shaped,
+    as_index,
+    as_size,
+    as_stride,
+    checked,
+    congruent,
+    keeps,
+    leaves,
+    paired,
+    prefix_product,
+    text,
+    unflatten,
+    wrap,
+)
+from pycute.proofs import same
+from pycute.typing import Coord, IntTuple, Mode
+
+
+def merged(modes: Iterable[Mode]) -> list[Mode]:
+    """Join each leaf to the one that it continues, and drop leaves of size 1."""
+    runs: list[Mode] = []
+    end = None
+    for size, stride in modes:
+        if type(size) is int and size == 1:
+            continue
+        if stride == end if type(stride) is type(end) is int else stride is end or same(stride, end):
+            runs[-1] = (runs[-1][0] * size, runs[-1][1])
+        else:
+            runs.append((size, stride))
+        end = stride * size
+    return runs
+
+
+def merged_open(modes: Sequence[Mode]) -> list[Mode]:
+    """Like `merged`, but right past the end too. The last leaf runs on for ever, so its size means nothing."""
+    return merged([*modes[:-1], (2, modes[-1][1])]) if modes else [(2, 0)]
+
+
+def digits(index: Any, sizes: Sequence[Any]) -> list[Any]:
+    """`index` in the mixed radix `sizes`. The last digit is unbounded, and division truncates, as in C++."""
+    if len(sizes) < 2:
+        return [index] * len(sizes)
+    if isinstance(index, Expr):
+        sign = -1 if index.hi <= 0 else 1
+    else:
+        sign = 1 - 2 * (index < 0)
+    index = index * sign
+    found = []
+    for size in sizes[:-1]:
+        found.append(index % size * sign)
+        index = index // size
+    return [*found, index * sign]
+
+
+def offset_at(coord: Coord, shape: IntTuple, stride: IntTuple) -> Any:
+    """The offset of `coord` in a checked shape and stride. A kept mode counts as 0."""
+    total: Any = 0
+    if isinstance(coord, tuple | list):
+        if len(coord) != len(wrap(shape)):
+            raise LayoutError(f"the coordinate {text(tuple(coord))} does not fit the shape {text(shape)}")
+        for c, s, d in zip(coord, wrap(shape), wrap(stride), strict=True):
+            total = total + offset_at(c, s, d)
+        return total
+    if keeps(coord):
+        return 0
+    sizes, strides = wrap(shape), wrap(stride)
+    if isinstance(shape, tuple):
+        sizes, strides = zip(*merged_open([*zip(leaves(shape), leaves(stride), strict=True)]), strict=True)
+    for digit, d in zip(digits(as_index(coord), sizes), strides, strict=True):
+        total = total + (d.coordinate(digit) if type(d) is ScaledBasis else digit * d)
+    return total
+
+
+def _shape_and_stride(shape: Any, stride: IntTuple) -> tuple[IntTuple, IntTuple]:
+    if isinstance(shape, Shaped):
+        if not hasattr(shape, "stride"):
+            raise LayoutError(f"{shape} has no strides: pass its shape, or call it on the coordinate")
+        return shape.shape, shape.stride
+    shape = checked(shape, as_size)
+    stride = prefix_product(shape) if stride is None else checked(stride, as_stride)
+    if not congruent(shape, stride):
+        raise LayoutError(f"the shape {text(shape)} and the stride {text(stride)} are not nested alike")
+    return shape, stride
+
+
+def crd2idx(crd: Coord, shape: Any, stride: IntTuple = None) -> Any:
+    """The offset of a coordinate; without a stride, its index. The leftmost mode is the fastest.
+
+    >>> crd2idx((1, 2), (4, 8)), crd2idx((1, 2), (4, 8), (8, 1))
+    (9, 10)
+    """
+    return offset_at(crd, *_shape_and_stride(shape, stride))
+
+
+def idx2crd(idx: Coord, shape: IntTuple, stride: IntTuple = None) -> IntTuple:
+    """The coordinate, nested like `shape`, of an index; or, given a compact stride, of an offset.
+
+    >>> idx2crd(9, (4, 8)), idx2crd(10, (4, 8), (8, 1))
+    ((1, 2), (1, 2))
+    """
+    strided = stride is not None or isinstance(shape, Shaped)
+    shape, stride = _shape_and_stride(shape, stride)
+    if isinstance(idx, tuple):
+        modes = zip(paired(idx, shape), stride, strict=True)
+        return tuple(idx2crd(i, s, d if strided else None) for (i, s), d in modes)
+    idx = as_index(idx)
+    if not strided:
+        return unflatten(digits(idx, leaves(shape)), shape)
+    pairs = zip(leaves(shape), leaves(stride), strict=True)
+    return unflatten([0 if same(s, 1) or same(d, 0) else idx // d % s for s, d in pairs], shape)
+
+
+def crd2crd(crd: Coord, dst_shape: IntTuple, src_shape: IntTuple = None) -> IntTuple:
+    """The same element's coordinate, nested like `dst_shape`. Joining modes needs `src_shape`.
+
+    >>> crd2crd((1, 5), (4, (2, 4))), crd2crd((1, (1, 2)), (4, 8), (4, (2, 4)))
+    ((1, (1, 2)), (1, 5))
+    """
+    if not isinstance(crd, tuple):
+        return idx2crd(crd, dst_shape)
+    if isinstance(dst_shape, tuple):
+        sources = [None] * len(crd) if src_shape is None else [s for _, s in paired(crd, src_shape)]
+        return tuple(crd2crd(c, d, s) for (c, d), s in zip(paired(crd, dst_shape), sources, strict=True))
+    if src_shape is None:
+        raise LayoutError(f"crd2crd needs src_shape to turn {text(crd)} into one index")
+    return crd2idx(crd, src_shape)

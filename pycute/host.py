@@ -1,0 +1,145 @@
+"""Tensors over numpy arrays, and the algorithms on them, for trying an idea before it is a kernel."""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import DTypeLike, NDArray
+
+from pycute.casting import recast_layout
+from pycute.errors import LayoutError, LayoutTypeError
+from pycute.int_tuple import product_each, text
+from pycute.layout import Layout
+from pycute.properties import is_injective
+from pycute.tensor import Tensor
+
+
+def viewed(data: Any, layout: Any) -> Tensor:
+    array = np.asarray(data)
+    if array.dtype.kind in "SU" or (array.dtype.kind == "O" and not isinstance(data, np.ndarray)):
+        raise LayoutTypeError(f"make_tensor needs an array, but got the {type(data).__name__} {data!r}")
+    if layout is None:
+        return _as_it_lies(array)
+    if array.ndim != 1:
+        if not (array.flags.c_contiguous or array.flags.f_contiguous):
+            raise LayoutError(
+                f"a layout counts through flat memory, but this array has the shape {array.shape} and the byte strides "
+                f"{array.strides}; pass a contiguous array, or no layout"
+            )
+        array = array.ravel(order="K")
+    if isinstance(layout, Layout) and layout._static and any(d < 0 and s > 1 for s, d in layout._modes):
+        raise LayoutError(f"{layout} reaches below offset 0; say where it starts with Tensor(data, layout, offset)")
+    needed = layout.cosize()
+    if type(needed) is int and needed > len(array):
+        raise LayoutError(f"{layout} needs {needed} elements, but the array has {len(array)}")
+    return Tensor(array, layout)
+
+
+def _as_it_lies(array: NDArray[Any]) -> Tensor:
+    array = array.reshape(1) if array.ndim == 0 else array
+    steps = [stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides, strict=True)]
+    if any(step % array.itemsize for step in steps):
+        raise LayoutError(f"the byte strides {array.strides} are not multiples of the element's {array.itemsize} bytes")
+    layout = Layout(array.shape, tuple(step // array.itemsize for step in steps))
+    lowest = array[tuple(slice(None, None, -1 if step < 0 else 1) for step in steps)]
+    # as_strided knows only numpy's own types, and not bfloat16, say.
+    raw = lowest if array.dtype.hasobject else lowest.view(f"V{array.itemsize}")
+    memory = as_strided(raw, (layout.cosize(),), (array.itemsize,)).view(array.dtype)
+    return Tensor(
+        memory, layout[0] if array.ndim == 1 else layout, sum((s - 1) * -d for s, d in layout._modes if d < 0)
+    )
+
+
+def gathered(tensor: Tensor) -> NDArray[Any]:
+    return np.asarray(tensor._load(tensor.offsets())).reshape(product_each(tensor), order="F")
+
+
+def assign(tensor: Tensor, value: Any) -> None:
+    """Write a tensor of the same size, index by index; or an array or a number, broadcast over the modes."""
+    if isinstance(value, Tensor):
+        if value.size() != tensor.size():
+            raise LayoutError(f"cannot copy {value!r}, of size {value.size()}, to {tensor!r}, of size {tensor.size()}")
+        value = gathered(value).ravel(order="F")
+    elif np.shape(value) not in ((), (tensor.size(),)):
+        value = np.broadcast_to(value, product_each(tensor)).ravel(order="F")
+    tensor._store(tensor.offsets(), value)
+
+
+def _tensor(x: Any) -> Tensor:
+    if not isinstance(x, Tensor | np.ndarray):
+        raise LayoutTypeError(f"a tensor or a numpy array is needed, but got the {type(x).__name__} {x!r}")
+    return x if isinstance(x, Tensor) else _as_it_lies(x)
+
+
+def copy(src: Tensor | NDArray[Any], dst: Tensor | NDArray[Any]) -> None:
+    """`dst[i] = src[i]` for every index. All of `src` is read first, so the two may overlap.
+
+    >>> from pycute import make_tensor
+    >>> out = np.zeros(6, int)
+    >>> copy(make_tensor(np.arange(6), Layout((2, 3))), make_tensor(out, Layout((2, 3), (3, 1))))
+    >>> out
+    array([0, 2, 4, 1, 3, 5])
+    """
+    _tensor(dst)[None] = _tensor(src)
+
+
+# CuTe's five forms, by the ranks of A, B and C.
+_CONTRACTIONS = {
+    (1, 1, 1): "v,v->v",
+    (1, 1, 2): "m,n->mn",
+    (2, 2, 2): "mk,nk->mn",
+    (2, 2, 3): "vm,vn->vmn",
+    (3, 3, 3): "vmk,vnk->vmn",
+}
+
+
+def gemm(a: Tensor | NDArray[Any], b: Tensor | NDArray[Any], c: Tensor | NDArray[Any]) -> None:
+    """`c[m, n] += a[m, k] * b[n, k]`, summed in c's type. As in CuTe, B is (N, K).
+
+    Each operand may have a leading batch mode V, and K may be absent.
+
+    >>> c = np.zeros((2, 2))
+    >>> gemm(np.array([[1, 2], [3, 4]]), np.array([[1, 1], [0, 1]]), c)
+    >>> c
+    array([[3., 2.],
+           [7., 4.]])
+    """
+    tensors = _tensor(a), _tensor(b), _tensor(c)
+    x, y, z = map(gathered, tensors)
+    form = _CONTRACTIONS.get((x.ndim, y.ndim, z.ndim), "")
+    extents = set(zip(filter(str.isalpha, form), x.shape + y.shape + z.shape, strict=False))
+    if not form or len(extents) != len(dict(extents)):
+        raise LayoutError(
+            f"gemm needs (M,K), (N,K) and (M,N), with or without K and a leading V, but got the sizes "
+            f"{text(x.shape)}, {text(y.shape)} and {text(z.shape)}"
+        )
+    if not is_injective(tensors[2]):
+        raise LayoutError(f"gemm cannot add into {tensors[2]!r}: some of its elements share an address")
+    if not all(np.can_cast(operand.dtype, z.dtype, "same_kind") for operand in (x, y)):
+        raise LayoutTypeError(f"gemm cannot sum products of {x.dtype} and {y.dtype} in {z.dtype}")
+    # einsum has no loops for the narrow floats that ml_dtypes adds.
+    wide = z.dtype if z.dtype.kind in "iuc" else np.promote_types(z.dtype, np.float32)
+    tensors[2][None] = z.astype(wide) + np.einsum(form, x.astype(wide), y.astype(wide), optimize=True)
+
+
+def recast(tensor: Tensor, dtype: DTypeLike) -> Tensor:
+    """The same bytes as elements of another type.
+
+    >>> from pycute import make_tensor
+    >>> recast(make_tensor(np.zeros((4, 8), np.float16)), np.uint32)
+    Tensor(uint32 at 0 o (4,4):(4,1))
+    """
+    if not isinstance(tensor, Tensor) or not isinstance(tensor.data, np.ndarray):
+        raise LayoutTypeError(f"recast needs a tensor over a numpy array, but got {tensor!r}; see recast_layout")
+    old, new = tensor.data.itemsize, np.dtype(dtype).itemsize
+    layout = recast_layout(tensor.layout, old, new)
+    backward = any(d < 0 for _, d in getattr(layout, "layout", layout)._modes) and new > old
+    if layout.size() * new != tensor.size() * old or backward:
+        raise LayoutError(f"the elements of {tensor!r} do not lie in whole rising runs of {new} bytes")
+    skipped = tensor.offset % (new // gcd(old, new))
+    count = (len(tensor.data) - skipped) // (new // gcd(old, new)) * (new // gcd(old, new))
+    data = tensor.data[skipped : skipped + count].view(np.uint8).view(dtype)
+    return Tensor(data, layout, (tensor.offset - skipped) * old // new)

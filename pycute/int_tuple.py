@@ -1,0 +1,365 @@
+"""Nested tuples of integers: shapes, strides and coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from pycute import expr
+from pycute.basis import ScaledBasis
+from pycute.errors import LayoutError, LayoutTypeError
+from pycute.proofs import HOW_TO_DECLARE, ceil_quotient, quotient, same
+from pycute.typing import Coord, Integer, IntTuple, as_integer, is_sympy
+
+MAX_DEPTH = 32
+MAX_LEAVES = 1024
+
+
+class Shaped:
+    """A layout or a tensor: functions of tuples see its shape, and rearrange its modes."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> IntTuple:
+        raise NotImplementedError
+
+    def _with_layout(self, change: Callable[[Any], Any]) -> Any:
+        """The same thing, with `change` applied to the plain `Layout` at its heart."""
+        raise NotImplementedError
+
+
+def rearranged(x: Any, change: Callable[[IntTuple], IntTuple]) -> Any:
+    """Apply `change` to a tuple, or to both the shape and the stride of a layout or tensor."""
+    if isinstance(x, Shaped):
+        return x._with_layout(lambda layout: type(layout)(change(layout.shape), change(layout.stride)))
+    return change(x)
+
+
+def is_tuple(x: object) -> bool:
+    return isinstance(x, tuple)
+
+
+def is_int(x: object) -> bool:
+    """Whether `x` is one integer, known or symbolic."""
+    return isinstance(x, Integer) or (is_sympy(x) and x.is_integer is not False and not x.is_Float)  # type: ignore[attr-defined]
+
+
+def text(x: Any) -> str:
+    """As CuTe prints it: `(4,(2,3))`."""
+    if isinstance(x, tuple):
+        return f"({','.join(map(text, x))})"
+    return "_" if x is None else str(x)
+
+
+def checked(x: Any, leaf: Callable[[Any], Any], depth: int = 0) -> IntTuple:
+    """`x` with tuples for lists and `leaf` applied to each leaf, within the limits."""
+    if not isinstance(x, tuple | list):
+        return leaf(x)
+    if depth >= MAX_DEPTH:
+        raise LayoutError(f"a tuple is nested more deeply than the limit of {MAX_DEPTH}")
+    modes = []
+    count = 0
+    for mode in x:
+        modes.append(checked(mode, leaf, depth + 1))
+        count += len(leaves(modes[-1])) or 1
+        if count > MAX_LEAVES:
+            raise LayoutError(f"a tuple has more leaves than the limit of {MAX_LEAVES}")
+    return tuple(modes)
+
+
+def as_size(x: Any) -> Any:
+    value = as_integer(x, "a size")
+    if expr.bounds(value)[1] < 1:
+        raise LayoutError(f"a size must be at least 1, but got {x!r}")
+    return value
+
+
+def as_stride(x: Any) -> Any:
+    if isinstance(x, ScaledBasis):
+        return 0 if same(x.scale, 0) else x
+    return as_integer(x, "a stride")
+
+
+def as_int_tuple(x: Any, role: str) -> IntTuple:
+    return checked(x, lambda leaf: as_integer(leaf, role))
+
+
+def make_shape(*modes: IntTuple) -> IntTuple:
+    """A checked tuple of sizes, each at least 1."""
+    return checked(modes, as_size)
+
+
+def make_stride(*modes: IntTuple) -> IntTuple:
+    """A checked tuple of strides."""
+    return checked(modes, as_stride)
+
+
+Shape, Stride = make_shape, make_stride
+
+
+def shape_of(x: Any) -> IntTuple:
+    return x.shape if isinstance(x, Shaped) else x
+
+
+def wrap(x: IntTuple) -> tuple[Any, ...]:
+    """The modes of `x`: a bare leaf is one mode."""
+    return x if isinstance(x, tuple) else (x,)
+
+
+def leaves(x: IntTuple) -> tuple[Any, ...]:
+    if not isinstance(x, tuple):
+        return (x,)
+    found: list[Any] = []
+    for mode in x:
+        if isinstance(mode, tuple):
+            found += leaves(mode)
+        else:
+            found.append(mode)
+    return tuple(found)
+
+
+def flatten(x: Any) -> Any:
+    """The leaves of a tuple, or a layout or tensor without its nesting.
+
+    >>> flatten((2, (3, (4,))))
+    (2, 3, 4)
+    """
+    if isinstance(x, Shaped):
+        return rearranged(x, leaves) if isinstance(x.shape, tuple) else x
+    return leaves(x)
+
+
+def unflatten(values: Iterable[Any], profile: IntTuple) -> IntTuple:
+    """Nest `values` as `profile` is nested.
+
+    >>> unflatten((1, 2, 3), (0, (0, 0)))
+    (1, (2, 3))
+    """
+    values = tuple(values)
+    if len(values) != len(leaves(profile)):
+        raise LayoutError(f"{text(values)} does not have one value for each leaf of {text(profile)}")
+    return _nest(iter(values), profile)
+
+
+def _nest(values: Iterator[Any], profile: IntTuple) -> IntTuple:
+    return tuple([_nest(values, mode) for mode in profile]) if isinstance(profile, tuple) else next(values)
+
+
+def paired(a: IntTuple, b: IntTuple) -> Iterable[tuple[Any, Any]]:
+    """The modes of two tuples side by side."""
+    if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
+        raise LayoutError(f"{text(a)} and {text(b)} do not have matching modes")
+    return zip(a, b, strict=True)
+
+
+def _mode(x: Any, path: tuple[int, ...]) -> Any:
+    x = shape_of(x)
+    for i in path:
+        if not -len(wrap(x)) <= i < len(wrap(x)):
+            raise LayoutError(f"{text(x)} has no mode {i}")
+        x = wrap(x)[i]
+    return x
+
+
+def product(x: IntTuple) -> Any:
+    """The product of all the leaves."""
+    if type(x) is int:
+        return x
+    if not isinstance(x, tuple | list):
+        return x.size() if isinstance(x, Shaped) else as_integer(x, "a size")  # type: ignore[attr-defined]
+    total = 1
+    for mode in x:
+        total *= mode if type(mode) is int else product(mode)
+    return total
+
+
+def product_each(x: IntTuple) -> tuple[Any, ...]:
+    """The size of each top-level mode."""
+    return tuple(map(product, wrap(shape_of(x))))
+
+
+def size(x: Any, *mode: int) -> Any:
+    """The number of coordinates of a shape, layout or tensor, or of the mode that the indices lead to.
+
+    >>> size((4, (2, 3))), size((4, (2, 3)), 1)
+    (24, 6)
+    """
+    return product(_mode(x, mode) if mode else x)
+
+
+def rank(x: Any, *mode: int) -> int:
+    """The number of top-level modes."""
+    return len(wrap(_mode(x, mode)))
+
+
+def depth(x: Any, *mode: int) -> int:
+    """How deeply the modes nest: 0 for a bare integer."""
+    x = _mode(x, mode)
+    return 1 + max(map(depth, x), default=0) if isinstance(x, tuple) else 0
+
+
+def congruent(a: Any, b: Any) -> bool:
+    """Whether two tuples nest in the same way."""
+    return weakly_congruent(a, b) and weakly_congruent(b, a)
+
+
+def weakly_congruent(a: Any, b: Any) -> bool:
+    """Whether `b` nests as `a` does, and perhaps further."""
+    a, b = shape_of(a), shape_of(b)
+    return not isinstance(a, tuple) or (isinstance(b, tuple) and len(a) == len(b) and all(map(weakly_congruent, a, b)))
+
+
+def compatible(a: Any, b: Any) -> bool:
+    """Whether the sizes agree and every coordinate of shape `a` is one of shape `b`.
+
+    >>> compatible((4, 6), (4, (2, 3))), compatible((4, (2, 3)), (4, 6))
+    (True, False)
+    """
+    a, b = shape_of(a), shape_of(b)
+    if isinstance(a, tuple):
+        return isinstance(b, tuple) and len(a) == len(b) and all(map(compatible, a, b))
+    return same(product(a), product(b))
+
+
+def signum(x: Any) -> Any:
+    """-1, 0 or 1."""
+    return expr.maximum(-1, expr.minimum(1, as_integer(x, "signum's argument")))
+
+
+def tuple_max(x: IntTuple) -> Any:
+    """The largest leaf."""
+    largest, *others = leaves(as_int_tuple(x, "a leaf"))
+    for leaf in others:
+        largest = expr.maximum(largest, leaf)
+    return largest
+
+
+def inner_product(a: IntTuple, b: IntTuple) -> Any:
+    """The sum of the products of matching leaves."""
+    if isinstance(a, tuple) or isinstance(b, tuple):
+        return sum(inner_product(x, y) for x, y in paired(a, b))
+    return a * b
+
+
+def elem_scale(a: IntTuple, b: IntTuple) -> IntTuple:
+    """Each leaf of `a` times the size of the matching mode of `b`."""
+    return tuple(elem_scale(x, y) for x, y in paired(a, b)) if isinstance(a, tuple) else a * product(b)
+
+
+def prefix_product(a: IntTuple, init: IntTuple = 1) -> IntTuple:
+    """For each leaf, `init` times the leaves before it.
+
+    >>> prefix_product((2, (3, 4)))
+    (1, (2, 6))
+    """
+    if isinstance(init, tuple):
+        return tuple(prefix_product(x, start) for x, start in paired(a, init))
+    starts = []
+    for leaf in leaves(a):
+        starts.append(init)
+        init = init * product(leaf)
+    return _nest(iter(starts), a)
+
+
+def _divide(a: IntTuple, b: IntTuple, leaf: Callable[[Any, Any], Any]) -> IntTuple:
+    if not isinstance(a, tuple):
+        divisor = product(b)
+        if expr.bounds(divisor)[1] < 1:
+            raise LayoutError(f"cannot divide {a} by {text(b)}: the divisor must be at least 1")
+        return leaf(product(a), divisor)
+    if isinstance(b, tuple):
+        return tuple(_divide(x, y, leaf) for x, y in paired(a, b + (1,) * (len(a) - len(b))))
+    modes = []
+    for mode in a:
+        modes.append(_divide(mode, b, leaf))
+        b = _divide(b, mode, leaf)
+    return tuple(modes)
+
+
+def ceil_div(a: IntTuple, b: IntTuple) -> IntTuple:
+    """Divide, rounding up. A tuple divides mode by mode; an integer is used up by the modes from the left.
+
+    >>> ceil_div(10, 4), ceil_div((10, 9), (4, 3)), ceil_div((4, 6), 8)
+    (3, (3, 3), (1, 3))
+    """
+    return _divide(a, b, ceil_quotient)
+
+
+def round_up(a: IntTuple, b: IntTuple) -> IntTuple:
+    """The least multiple of `b` that is at least `a`, mode by mode."""
+    if isinstance(a, tuple):
+        return tuple(round_up(x, y) for x, y in paired(a, wrap(b) + (1,) * (len(a) - rank(b))))
+    return ceil_div(a, b) * product(b)
+
+
+def shape_div(a: IntTuple, b: IntTuple) -> IntTuple:
+    """`ceil_div`, where at each step one number must divide the other."""
+
+    def leaf(x: Any, y: Any) -> Any:
+        exact = quotient(x, y)
+        if exact is None and quotient(y, x) is None:
+            hint = "" if type(x) is type(y) is int else f" {HOW_TO_DECLARE}"
+            raise LayoutError(f"shape_div({text(a)}, {text(b)}): neither of {x} and {y} divides the other.{hint}")
+        return 1 if exact is None else exact
+
+    return _divide(a, b, leaf)
+
+
+def elem_less(a: IntTuple, b: IntTuple) -> Any:
+    """Whether each leaf of `a` is below the matching leaf of `b`: a `Predicate` if any of them is symbolic.
+
+    >>> elem_less((3, 7), (4, 8)), elem_less((3, 8), (4, 8))
+    (True, False)
+    """
+    if not isinstance(a, tuple) and not isinstance(b, tuple):
+        return as_index(a) < as_index(b)
+    inside: Any = True
+    for x, y in paired(a, b[: len(a)] if isinstance(a, tuple) and isinstance(b, tuple) else b):
+        inside = inside & elem_less(x, y)
+    return inside
+
+
+def as_index(x: Any) -> Any:
+    """One leaf of a coordinate: an integer, or a numpy array of them."""
+    if getattr(x, "ndim", 0) and getattr(getattr(x, "dtype", None), "kind", None) in ("i", "u"):
+        return x.astype("int64", copy=False)
+    return as_integer(x, "a coordinate")
+
+
+def keeps(x: Any) -> bool:
+    """Whether a leaf of a coordinate keeps its mode, as None and `:` do."""
+    if type(x) is not slice:
+        return x is None
+    if x.start is not None or x.stop is not None or x.step is not None:
+        raise LayoutTypeError(
+            f"only a whole mode can be kept, with None or ':', but got {x}; use local_tile for a part"
+        )
+    return True
+
+
+def has_none(coord: Coord) -> bool:
+    """Whether a coordinate is a slice."""
+    return any(map(keeps, leaves(coord)))
+
+
+def slice_(coord: Coord, target: Any) -> Any:
+    """The modes of `target` that `coord` keeps, as one tuple.
+
+    >>> slice_((None, (0, None)), (4, (2, 3)))
+    (4, 3)
+    """
+    return rearranged(target, lambda modes: _chosen(coord, modes, True))
+
+
+def dice(coord: Coord, target: Any) -> Any:
+    """The modes of `target` that `slice_` leaves out."""
+    if not isinstance(coord, tuple) and not keeps(coord):
+        return target
+    return rearranged(target, lambda modes: _chosen(coord, modes, False))
+
+
+def _chosen(coord: Coord, target: IntTuple, kept: bool) -> tuple[Any, ...]:
+    if isinstance(coord, tuple):
+        return tuple(mode for c, t in paired(coord, wrap(target)) for mode in _chosen(c, t, kept))
+    return (target,) if keeps(coord) == kept else ()

@@ -1,0 +1,268 @@
+"""Inverses, the null space, and the run of elements that two layouts have in common."""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import Any
+
+from pycute.compose import Refusal, compose
+from pycute.coordinates import merged
+from pycute.errors import LayoutError
+from pycute.expr import divisor_of
+from pycute.int_tuple import Shaped, is_int, leaves
+from pycute.layout import Layout, LayoutBase, compact_strides, from_modes, has_basis, not_a_layout
+from pycute.proofs import HOW_TO_DECLARE, Facts, quotient, same
+from pycute.swizzle import ComposedLayout, Swizzle
+from pycute.typing import Mode
+
+MAX_SEARCH = 1 << 22
+Leaf = tuple[Any, Any, Any]  # a stride, its size, and the step of the index along it
+
+
+def _refusal(name: str, layout: object, why: str) -> LayoutError:
+    return LayoutError(f"{name}(A) has no result for A = {layout}.\n  {why}")
+
+
+def _indexed(layout: Layout) -> list[Leaf]:
+    """The coalesced leaves; in rising order of stride, if the strides are known."""
+    found = []
+    step = 1
+    for size, stride in merged(layout._modes):
+        found.append((stride, size, step))
+        step *= size
+    if not layout._static and any(type(stride) is not int for stride, _, _ in found):
+        return found
+    if len({stride for stride, _, _ in found}) == len(found):
+        return sorted(found)
+    # Which of two equal strides comes first shows in the result, so this is the exchange sort that C++ uses.
+    for i in range(len(found)):
+        for j in range(i + 1, len(found)):
+            if found[j][0] < found[i][0]:
+                found[i], found[j] = found[j], found[i]
+    return found
+
+
+def _chain(pending: list[Leaf]) -> tuple[list[Mode], Any]:
+    """Take from `pending` the leaves that count 0, 1, 2, ... without a gap. Gives their inverse and its size."""
+    modes = []
+    end = 1
+    i = 0
+    while i < len(pending):
+        stride, size, step = pending[i]
+        if stride == end if type(stride) is type(end) is int else stride is end:
+            modes.append((size, step))
+            end *= size
+            del pending[i]
+            i = 0
+        else:
+            i += 1
+    return modes, end
+
+
+def _other_inverse(inverse: Any, layout: Any) -> Any:
+    if layout is None:
+        return None
+    if is_int(layout):
+        return Layout(layout)
+    if isinstance(layout, Swizzle):
+        return layout
+    if not (isinstance(layout, ComposedLayout) and isinstance(layout.swizzle, Swizzle)):
+        raise not_a_layout(inverse.__name__, layout)
+    inner = inverse(layout.layout)
+    if inverse is left_inverse:
+        return ComposedLayout(inner, -layout.offset, ComposedLayout(layout.swizzle, 0, Layout(layout.cosize())))
+    block = 1 << layout.swizzle.zzz_msk.bit_length()
+    if same(layout.offset, 0) and quotient(inner.size(), block) is not None:
+        return ComposedLayout(inner, 0, ComposedLayout(layout.swizzle, 0, Layout(inner.size())))
+    # The swizzle moves some offsets out of the layout's reach: the inverse ends at the first of those.
+    table = layout.offsets()
+    unswizzled = (layout.swizzle(i) - layout.offset for i in range(len(table) + 1))
+    count = next(i for i, x in enumerate(unswizzled) if not 0 <= x < inner.size())
+    if not count:
+        raise _refusal("right_inverse", layout, "No index is known to give the offset 0.")
+    return ComposedLayout(inner, -layout.offset, ComposedLayout(layout.swizzle, 0, Layout(count)))
+
+
+def right_inverse(layout: Any) -> Any:
+    """The indices at which `layout` gives 0, 1, 2, ..., for as long as it does.
+
+    Law: layout(result(i)) == i for every i below size(result), which is as large as can be if `layout` is injective.
+
+    >>> print(right_inverse(Layout((4, 8), (8, 1))))
+    (8,4):(4,1)
+    """
+    if not isinstance(layout, Layout):
+        return _other_inverse(right_inverse, layout)
+    if has_basis(layout):
+        raise _refusal("right_inverse", layout, "It gives coordinates, not offsets.")
+    pending = _indexed(layout)
+    modes, end = _chain(pending)
+    if not layout._static:
+        facts = Facts(size for size, _ in layout._modes)
+        for stride, _, _ in pending:
+            if not (facts.at_least(stride, end + 1) or (facts.at_least(stride, 0) and facts.at_least(end, stride + 1))):
+                why = f"Its length depends on whether the stride {stride} is above {end}. {HOW_TO_DECLARE}"
+                raise _refusal("right_inverse", layout, why)
+    elif pending and pending[0][0] < 0 and (modes or pending[-1][0] > 0):
+        longer = _searched_right_inverse(layout, [stride for stride, _, _ in pending], end)
+        if longer is not None:
+            return longer
+    return from_modes(merged(modes), layout._static)
+
+
+def _searched_right_inverse(layout: Layout, strides: list[int], end: int) -> Layout | None:
+    """Strides of both signs can combine to reach offsets that none reaches alone."""
+    if max(strides) <= 0 or gcd(*strides) >= 2 * end:
+        return None
+    if layout.size() > MAX_SEARCH:
+        raise _refusal("right_inverse", layout, f"Strides of both signs need a search, whose limit is {MAX_SEARCH}.")
+    import numpy as np
+
+    from pycute.tables import longest_layout
+
+    offsets, indices = np.unique(layout.offsets(), return_index=True)
+    indices, offsets = indices[offsets >= 0], offsets[offsets >= 0]
+    found = longest_layout(indices[offsets == np.arange(len(offsets))])
+    return found if found.size() > end else None
+
+
+def left_inverse(layout: Any) -> Any:
+    """The layout that takes each offset back to its index.
+
+    Law: result(layout(i)) == i if `layout` is injective, and otherwise layout(result(layout(i))) == layout(i).
+
+    >>> print(left_inverse(Layout((2, 3), (8, 1))))
+    (8,2):(2,1)
+    """
+    if not isinstance(layout, Layout):
+        return _other_inverse(left_inverse, layout)
+    if has_basis(layout):
+        raise _refusal("left_inverse", layout, "It gives coordinates, not offsets.")
+    found = _indexed(layout)
+    moving = [leaf for leaf in found if not same(leaf[0], 0)]
+    if not moving:
+        return from_modes([(found[-1][1], 0)] if found else [])
+    if not layout._static:
+        return _symbolic_left_inverse(layout, moving)
+    if moving[-1][0] < 0:
+        mirrored = left_inverse(from_modes([(size, -stride) for size, stride in layout._modes]))
+        return from_modes([(size, -stride) for size, stride in mirrored._modes])
+    modes = []
+    below, size_below, step_below = 1, 1, 0
+    overlaps = False
+    for stride, size, step in moving:
+        if stride < 0 or stride % below:
+            return _searched_left_inverse(layout, None)
+        overlaps = overlaps or stride // below < size_below
+        modes.append((stride // below, step_below))
+        below, size_below, step_below = stride, size, step
+    inverse = from_modes(merged([*modes, (size_below, step_below)]), True)
+    return _searched_left_inverse(layout, inverse) if overlaps else inverse
+
+
+def _symbolic_left_inverse(layout: Layout, pending: list[Leaf]) -> Layout:
+    facts = Facts(size for size, _ in layout._modes)
+    modes = []
+    below, size_below, step_below = 1, 1, 0
+    while pending:
+        lowest = [i for i, (d, _, _) in enumerate(pending) if all(quotient(e, d) is not None for e, _, _ in pending)]
+        stride, size, step = pending.pop(lowest[0] if lowest else 0)
+        radix = quotient(stride, below)
+        if not lowest or radix is None or not facts.at_least(radix, size_below):
+            why = f"Each stride must be known to divide the next, and to step over the leaf before. {HOW_TO_DECLARE}"
+            raise _refusal("left_inverse", layout, why)
+        modes.append((radix, step_below))
+        below, size_below, step_below = stride, size, step
+    return from_modes(merged([*modes, (size_below, step_below)]))
+
+
+def _searched_left_inverse(layout: Layout, candidate: Layout | None) -> Layout:
+    """Where the strides overlap or do not divide one another, each candidate is checked at every offset."""
+    if layout.size() > MAX_SEARCH:
+        raise _refusal("left_inverse", layout, f"Its strides do not nest, and the limit of a search is {MAX_SEARCH}.")
+    table = layout.offsets()
+    why = "Divisibility: its strides, in rising order, must have one sign and each divide the next."
+    for inverse in (candidate, _by_rounded_strides(layout)):
+        if inverse is not None:
+            wrong = layout(inverse(table)) != table
+            if not wrong.any():
+                return inverse
+            if inverse is candidate:
+                x = int(table[wrong.argmax()])
+                why = f"Overlap: the inverse would be R = {inverse}, but A(R({x})) = {layout(inverse(x))}."
+    raise _refusal("left_inverse", layout, why)
+
+
+def _by_rounded_strides(layout: Layout) -> Layout | None:
+    return None
+
+
+def nullspace(layout: Layout) -> Layout:
+    """The indices that differ from 0 only along leaves of stride 0.
+
+    Law: layout(result(i)) == 0 for every i below size(result).
+
+    >>> print(nullspace(Layout((3, 4, 7), (1, 0, 0))))
+    (4,7):(3,12)
+    """
+    if not isinstance(layout, Layout):
+        raise not_a_layout("nullspace", layout)
+    steps = leaves(compact_strides(layout.shape))
+    return from_modes(
+        [(size, step) for (size, stride), step in zip(layout._modes, steps, strict=True) if same(stride, 0)]
+    )
+
+
+def _counts_up(layout: Layout, modes: list[Mode]) -> bool:
+    """Whether the layout gives 0, 1, 2, ... at the indices that `modes` lists."""
+    try:
+        run = merged(compose(layout, from_modes(modes))._modes)
+    except Refusal:
+        return False
+    return not run or (len(run) == 1 and same(run[0][1], 1))
+
+
+def _common_modes(a: Layout, b: Layout, limit: int | None) -> list[Mode]:
+    common: list[Mode] = []
+    for size, step in merged(_chain(_indexed(b))[0]):
+        if limit is None or (type(size) is int and size <= limit):
+            if _counts_up(a, [*common, (size, step)]):
+                common.append((size, step))
+                limit = limit and limit // size
+                continue
+        good, bad = 1, size if type(size) is int else divisor_of(size) + 1
+        bad = bad if limit is None else min(bad, limit + 1)
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            good, bad = (middle, bad) if _counts_up(a, [*common, (middle, step)]) else (good, middle)
+        return merged([*common, (good, step)])
+    return common
+
+
+def max_common_layout(a: Shaped, b: Shaped) -> Layout:
+    """The longest run of indices at which both layouts give 0, 1, 2, ... A swizzle cuts it to the bits that it keeps.
+
+    Law: a(result(i)) == b(result(i)) == i, counting from where each starts. With symbols, the run is what is provable.
+
+    >>> print(max_common_layout(Layout((2, 8), (16, 1)), Layout((2, 8), (8, 1))))
+    8:2
+    """
+    plain = []
+    limit = None
+    for x in (a, b):
+        if not isinstance(x, Shaped):
+            raise not_a_layout("max_common_layout", x)
+        layout = x if isinstance(x, LayoutBase) else x.layout  # type: ignore[attr-defined]
+        if isinstance(layout, ComposedLayout):
+            if not isinstance(layout.swizzle, Swizzle):
+                raise not_a_layout("max_common_layout", x)
+            if layout.swizzle.bits:
+                limit = gcd(limit or 0, 1 << layout.swizzle.base, divisor_of(layout.offset))
+            layout = layout.layout
+        plain.append(layout)
+    return from_modes(_common_modes(plain[0], plain[1], limit))  # type: ignore[arg-type]
+
+
+def max_common_vector(a: Shaped, b: Shaped) -> Any:
+    """The size of `max_common_layout`: how many elements one access can move between the two."""
+    return max_common_layout(a, b).size()

@@ -1,0 +1,400 @@
+"""A layout: the function from coordinates to offsets that a shape and a stride define."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from pycute.basis import ScaledBasis
+from pycute.coordinates import offset_at
+from pycute.errors import LayoutError, LayoutTypeError
+from pycute.expr import structure
+from pycute.int_tuple import (
+    MAX_DEPTH,
+    MAX_LEAVES,
+    Shaped,
+    as_size,
+    as_stride,
+    checked,
+    congruent,
+    has_none,
+    keeps,
+    leaves,
+    product,
+    slice_,
+    text,
+    unflatten,
+    wrap,
+)
+from pycute.proofs import Facts, same
+from pycute.typing import Coord, IntTuple, Mode
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
+LayoutLike = TypeVar("LayoutLike", bound=Shaped)
+
+
+class LayoutBase(Shaped):
+    """What plain and swizzled layouts share."""
+
+    __slots__ = ()
+
+    def __call__(self, *coord: Coord) -> Any:
+        raise NotImplementedError
+
+    def __getitem__(self, mode: int | slice) -> Self:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return len(wrap(self.shape))
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[i] for i in range(len(self)))
+
+    def size(self) -> Any:
+        """The number of coordinates."""
+        return product(self.shape)
+
+    def cosize(self) -> Any:
+        """A number above every offset: the length of a buffer that holds them all."""
+        raise NotImplementedError
+
+    def offsets(self) -> NDArray[Any]:
+        """The offset of each index in order, as a numpy array."""
+        raise NotImplementedError
+
+    def _repr_svg_(self) -> Any:
+        from pycute.pictures import notebook_svg
+
+        return notebook_svg(self)
+
+
+class Layout(LayoutBase):
+    """Maps a coordinate of `shape` to its inner product with `stride`, which is column-major by default.
+
+    Call it with an index, a coordinate, or a slice in which None keeps a mode:
+
+    >>> L = Layout((4, (2, 3)), (6, (3, 1)))
+    >>> L(9), L(1, 2), L(1, (0, 1)), L(None, 2), L[1]
+    (7, 7, 7, Layout((4,), (6,)), Layout((2, 3), (3, 1)))
+    """
+
+    __slots__ = ("_modes", "_shape", "_static", "_stride")
+    _shape: IntTuple
+    _stride: IntTuple
+    _modes: Sequence[Mode]  # the leaves, in order; never changed
+    _static: bool  # whether every size and stride is a plain int, which the fast paths need
+
+    def __init__(self, shape: IntTuple, stride: IntTuple = None) -> None:
+        modes: list[Mode] = []
+        if stride is None and type(shape) is int:
+            stride = 1 if shape > 1 else 0
+        if _gather_ints(shape, stride, modes, 0):
+            self._shape, self._stride, self._modes, self._static = shape, stride, modes, True
+            return
+        shape = checked(shape, as_size)
+        stride = compact_strides(shape) if stride is None else checked(stride, as_stride)
+        if not congruent(shape, stride):
+            raise LayoutError(f"the shape {shape} and the stride {stride} are not nested alike")
+        modes = list(zip(leaves(shape), leaves(stride), strict=True))
+        self._shape, self._stride, self._modes, self._static = shape, stride, modes, _all_ints(modes)
+        if has_basis(self):
+            _check_bases(self)
+
+    @staticmethod
+    def column_major(shape: IntTuple) -> Layout:
+        """The compact layout whose leftmost leaf is the fastest."""
+        return Layout(shape)
+
+    @staticmethod
+    def row_major(shape: IntTuple) -> Layout:
+        """The compact layout whose rightmost leaf is the fastest.
+
+        >>> print(Layout.row_major((2, (3, 4))))
+        (2,(3,4)):(12,(4,1))
+        """
+        shape = checked(shape, as_size)
+        return Layout(shape, unflatten(compact_strides(leaves(shape)[::-1])[::-1], shape))
+
+    @staticmethod
+    def from_offsets(table: ArrayLike) -> Layout:
+        """The coalesced layout that has these offsets at the indices 0, 1, 2 and so on.
+
+        >>> print(Layout.from_offsets([0, 3, 1, 4, 2, 5]))
+        (2,3):(3,1)
+        """
+        from pycute.tables import layout_of
+
+        return layout_of(table)
+
+    @property
+    def shape(self) -> IntTuple:
+        return self._shape
+
+    @property
+    def stride(self) -> IntTuple:
+        return self._stride
+
+    def __call__(self, *coord: Coord) -> Any:
+        at: Any = coord[0] if len(coord) == 1 else coord
+        if self._static:
+            if type(at) is int and at >= 0:
+                total = s = d = 0
+                for s, d in self._modes:
+                    total += at % s * d
+                    at //= s
+                return total + at * s * d
+            offset = _int_offset(at, self._shape, self._stride)
+            if offset is not None:
+                return offset
+        if has_none(at):
+            return slice_and_offset(at, self)[0]
+        return self._offset(at)
+
+    def _offset(self, coord: Coord) -> Any:
+        offset = offset_at(coord, self._shape, self._stride)
+        if not self._static:
+            for _, stride in self._modes:
+                if type(stride) is ScaledBasis:
+                    offset = stride.coordinate(0) + offset
+        return offset
+
+    def __getitem__(self, mode: int | slice) -> Layout:
+        try:
+            return from_trees(wrap(self._shape)[mode], wrap(self._stride)[mode])
+        except IndexError:
+            raise IndexError(f"{self} has no mode {mode}: its rank is {len(self)}") from None
+
+    def size(self) -> Any:
+        total = 1
+        for size, _ in self._modes:
+            total *= size
+        return total
+
+    def cosize(self) -> Any:
+        if self._static:
+            total = 1
+            for size, stride in self._modes:
+                total += (size - 1) * abs(stride)
+            return total
+        facts = Facts(size for size, _ in self._modes)
+        last: Any = 0
+        for size, stride in self._modes:
+            scale = stride.scale if type(stride) is ScaledBasis else stride
+            reach = (size - 1) * (scale if facts.at_least(scale, 0) else abs(scale))
+            last = last + (ScaledBasis(reach, stride.path).coordinate() if type(stride) is ScaledBasis else reach)
+        return product(tuple(leaf + 1 for leaf in leaves(last)))
+
+    def offsets(self) -> NDArray[Any]:
+        from pycute.tables import table_of
+
+        return table_of(self)
+
+    def _with_layout(self, change: Callable[[Any], Any]) -> Any:
+        return change(self)
+
+    def _key(self) -> object:
+        if self._static:
+            return self._shape, self._stride
+        return checked(self._shape, _leaf_key), checked(self._stride, _leaf_key)
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, Layout) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self._shape, self._stride)
+
+    def __str__(self) -> str:
+        return f"{text(self._shape)}:{text(self._stride)}"
+
+    def __repr__(self) -> str:
+        return f"Layout({self._shape!r}, {self._stride!r})"
+
+
+def _leaf_key(leaf: Any) -> object:
+    return (structure(leaf.scale), leaf.path) if type(leaf) is ScaledBasis else structure(leaf)
+
+
+def _gather_ints(shape: Any, stride: Any, modes: list[Mode], depth: int) -> bool:
+    """Collect the leaves of a well-formed layout of plain ints. Anything else gives False."""
+    if type(shape) is int:
+        modes.append((shape, stride))
+        return type(stride) is int and shape > 0
+    if type(shape) is not tuple or type(stride) is not tuple or not 0 < len(shape) == len(stride) or depth >= MAX_DEPTH:
+        return False
+    for mode in zip(shape, stride):  # noqa: B905
+        s, d = mode
+        if type(s) is int and type(d) is int and s > 0:
+            modes.append(mode)
+        elif not _gather_ints(s, d, modes, depth + 1):
+            return False
+    return len(modes) <= MAX_LEAVES
+
+
+def _int_offset(coord: Any, shape: IntTuple, stride: IntTuple) -> int | None:
+    """The offset of a well-formed coordinate of plain ints. Anything else gives None."""
+    if type(coord) is not tuple or type(shape) is not tuple or len(coord) != len(shape):
+        return None
+    total = 0
+    for c, s, d in zip(coord, shape, stride):  # noqa: B905
+        if type(c) is not int:
+            inner = _int_offset(c, s, d)
+            if inner is None:
+                return None
+            total += inner
+        elif type(s) is int:
+            total += c * d
+        elif c < 0:
+            return None
+        else:
+            size = step = 0
+            for size, step in zip(leaves(s), leaves(d)):  # noqa: B905
+                total += c % size * step
+                c //= size
+            total += c * size * step
+    return total
+
+
+def _all_ints(modes: Iterable[Mode]) -> bool:
+    for size, stride in modes:
+        if type(size) is not int or type(stride) is not int:
+            return False
+    return True
+
+
+def _check_bases(layout: Layout) -> None:
+    paths = sorted({d.path if type(d) is ScaledBasis else () for _, d in layout._modes if not same(d, 0)})
+    for outer, inner in zip(paths, paths[1:], strict=False):  # noqa: RUF007
+        if inner[: len(outer)] == outer:
+            raise LayoutError(f"the strides of {layout} would add a number to a coordinate")
+
+
+_blank = object.__new__
+
+
+def assemble(shape: IntTuple, stride: IntTuple, modes: Sequence[Mode], static: bool) -> Layout:
+    """A layout from parts that the algebra made, unchecked. `static` may be False when it is not known."""
+    if len(modes) > MAX_LEAVES:
+        raise LayoutError(f"the result would have {len(modes)} leaves, more than the limit of {MAX_LEAVES}")
+    layout = _blank(Layout)
+    layout._shape = shape
+    layout._stride = stride
+    layout._modes = modes
+    layout._static = static or _all_ints(modes)
+    return layout
+
+
+def from_trees(shape: IntTuple, stride: IntTuple) -> Layout:
+    """A layout from a shape and a stride that are known to be well formed."""
+    if type(shape) is not tuple:
+        return assemble(shape, stride, ((shape, stride),), False)
+    return assemble(shape, stride, list(zip(leaves(shape), leaves(stride))), False)  # noqa: B905
+
+
+def from_modes(modes: Sequence[Mode], static: bool = False) -> Layout:
+    """The flat layout of these leaves: bare if there is one, and `1:0` if there is none."""
+    if len(modes) > 1:
+        shape, stride = zip(*modes)  # noqa: B905
+    else:
+        modes = modes or ((1, 0),)
+        shape, stride = modes[0]
+    return assemble(shape, stride, modes, static)
+
+
+def joined(layouts: Iterable[Layout]) -> Layout:
+    """The layout that has these as its modes."""
+    shape, stride = [], []
+    modes: list[Mode] = []
+    static = True
+    for layout in layouts:
+        shape.append(layout._shape)
+        stride.append(layout._stride)
+        modes += layout._modes
+        static = static and layout._static
+    return assemble(tuple(shape), tuple(stride), modes, static)
+
+
+def flat_modes(layout: Layout) -> list[Mode]:
+    """The (size, stride) of each leaf, in order."""
+    return list(layout._modes)
+
+
+def has_basis(layout: Layout) -> bool:
+    """Whether the layout gives coordinates in place of offsets."""
+    return not layout._static and any(type(stride) is ScaledBasis for _, stride in layout._modes)
+
+
+def compact_strides(shape: IntTuple) -> IntTuple:
+    """Column-major strides. As in C++, a leaf of size 1 gets stride 0."""
+    strides = []
+    step = 1
+    for size in leaves(shape):
+        strides.append(0 if same(size, 1) else step)
+        step *= size
+    return unflatten(strides, shape)
+
+
+def is_layout(x: object) -> bool:
+    """Whether `x` is a layout, plain or swizzled."""
+    return isinstance(x, LayoutBase)
+
+
+def lifted(operation: Callable[..., Layout], x: Any, *args: Any) -> Any:
+    """Apply an operation on plain layouts inside a swizzled layout or a tensor."""
+    if not isinstance(x, Shaped):
+        raise not_a_layout(operation.__name__, x)
+    return x._with_layout(lambda layout: operation(layout, *args))
+
+
+def not_a_layout(name: str, x: object) -> LayoutError:
+    hint = "; pycute.parse reads one from text" if isinstance(x, str) else ""
+    kind = "plain layout" if isinstance(x, Shaped) else "layout"
+    return LayoutTypeError(f"{name} needs a {kind}, but got the {type(x).__name__} {x!r}{hint}")
+
+
+def make_layout(*args: Any) -> Layout:
+    """Join layouts, given one by one or as an iterable, as the modes of a new one; or take a shape and a stride.
+
+    >>> print(make_layout(Layout(4, 1), Layout((2, 3), (8, 16))), make_layout((4, 8), (8, 1)))
+    (4,(2,3)):(1,(8,16)) (4,8):(8,1)
+    """
+    if len(args) == 1 and isinstance(args[0], Iterable) and not isinstance(args[0], Shaped | str):
+        parts = tuple(args[0])
+        args = parts if any(isinstance(part, Shaped) for part in parts) else (parts,)
+    if len(args) in (1, 2) and not any(isinstance(arg, Shaped) for arg in args):
+        return Layout(*args)
+    for arg in args:
+        if not isinstance(arg, Layout):
+            raise not_a_layout("make_layout", arg)
+    return Layout(tuple(arg._shape for arg in args), tuple(arg._stride for arg in args))
+
+
+def cosize(layout: Shaped) -> Any:
+    """A number above every offset. For a plain layout it is `1 + sum((size - 1) * abs(stride))`.
+
+    >>> cosize(Layout((2, 3), (1, 8)))
+    18
+    """
+    if not isinstance(layout, Shaped):
+        raise not_a_layout("cosize", layout)
+    return layout.cosize()  # type: ignore[attr-defined]
+
+
+def slice_and_offset(crd: Coord, layout: Any) -> tuple[Any, Any]:
+    """The modes that `crd` keeps, and the offset of the rest of it. A swizzled layout keeps that inside itself.
+
+    >>> slice_and_offset((None, 2), Layout((4, 8)))
+    (Layout((4,), (1,)), 8)
+    """
+    if not isinstance(layout, LayoutBase):
+        raise not_a_layout("slice_and_offset", layout)
+    if not isinstance(layout, Layout):
+        return layout._sliced(crd), 0  # type: ignore[attr-defined]
+    if keeps(crd):
+        return layout, 0
+    offset = layout._offset(crd)
+    return from_trees(slice_(crd, layout._shape), slice_(crd, layout._stride)), offset

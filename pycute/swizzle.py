@@ -1,0 +1,225 @@
+"""Swizzles, and layouts whose offsets pass through one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from pycute.errors import LayoutError
+from pycute.expr import Expr, structure
+from pycute.int_tuple import as_index, has_none
+from pycute.layout import Layout, LayoutBase, has_basis, not_a_layout, slice_and_offset
+from pycute.typing import Coord, IntTuple, as_constant, as_integer
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+MAX_BITS = 62
+_EXACT_COSIZE_BITS = 24
+
+
+def shiftl(a: Any, s: int) -> Any:
+    """`a << s`, shifting the other way if `s` is negative."""
+    return a << s if s >= 0 else a >> -s
+
+
+def shiftr(a: Any, s: int) -> Any:
+    """`a >> s`, shifting the other way if `s` is negative."""
+    return shiftl(a, -s)
+
+
+class Swizzle:
+    """XORs one field of `bits` bits into another, which lies `shift` bits lower. The lowest `base` bits stay.
+
+    >>> [Swizzle(2, 0, 2)(x) for x in range(4, 12)]
+    [5, 4, 7, 6, 10, 11, 8, 9]
+    """
+
+    __slots__ = ("_base", "_bits", "_shift")
+
+    def __init__(self, bits: int, base: int, shift: int) -> None:
+        self._bits, self._base, self._shift = (as_constant(x, "a swizzle's parameter") for x in (bits, base, shift))
+        if self._bits < 0 or self._base < 0:
+            raise LayoutError(f"{self!r}: the number of bits and the base cannot be negative")
+        if abs(self._shift) < self._bits:
+            raise LayoutError(f"{self!r}: the two fields overlap, as the shift is less than the number of bits")
+        if self._bits + self._base + abs(self._shift) > MAX_BITS:
+            raise LayoutError(f"{self!r} reaches past the limit of {MAX_BITS} bits")
+
+    @property
+    def bits(self) -> int:
+        return self._bits
+
+    @property
+    def base(self) -> int:
+        return self._base
+
+    @property
+    def shift(self) -> int:
+        return self._shift
+
+    @property
+    def yyy_msk(self) -> int:
+        """The bits that are read."""
+        return ((1 << self._bits) - 1) << (self._base + max(self._shift, 0))
+
+    @property
+    def zzz_msk(self) -> int:
+        """The bits that are changed."""
+        return ((1 << self._bits) - 1) << (self._base - min(self._shift, 0))
+
+    def __call__(self, offset: Any) -> Any:
+        x = offset if type(offset) is int else as_index(offset)
+        if not isinstance(x, Expr):
+            return x ^ shiftr(x & self.yyy_msk, self._shift)
+        # Division and remainder simplify where masks would not.
+        target, source = 1 << (self._base - min(self._shift, 0)), 1 << (self._base + max(self._shift, 0))
+        field, key = x // target % (1 << self._bits), x // source % (1 << self._bits)
+        return x + ((field ^ key) - field) * target
+
+    def size(self) -> int:
+        """The period: the swizzle permutes each aligned run of this many offsets."""
+        return 1 << (self._bits + self._base + abs(self._shift))
+
+    cosize = size
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Swizzle):
+            return NotImplemented
+        return (self._bits, self._base, self._shift) == (other._bits, other._base, other._shift)
+
+    def __hash__(self) -> int:
+        return hash((self._bits, self._base, self._shift))
+
+    def __str__(self) -> str:
+        return f"Sw<{self._bits},{self._base},{self._shift}>"
+
+    def __repr__(self) -> str:
+        return f"Swizzle({self._bits}, {self._base}, {self._shift})"
+
+
+class Chain:
+    """`outer(offset + inner(x))`: what stands in a swizzle's place when one composed layout is put inside another."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, outer: Any, offset: Any, inner: Any) -> None:
+        self._parts = outer, offset, inner
+
+    def __call__(self, x: Any) -> Any:
+        outer, offset, inner = self._parts
+        return outer(offset + inner(x))
+
+    def __eq__(self, other: object) -> bool:
+        return _key(*self._parts) == _key(*other._parts) if isinstance(other, Chain) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(_key(*self._parts))
+
+    def __repr__(self) -> str:
+        return " o ".join(map(str, self._parts))
+
+
+def _key(outer: Any, offset: Any, inner: Any) -> object:
+    return outer, structure(offset), inner
+
+
+class ComposedLayout(LayoutBase):
+    """Maps a coordinate to `swizzle(offset + layout(coord))`. Another layout may stand in the swizzle's place.
+
+    >>> Z = ComposedLayout(Swizzle(1, 1, 1), 0, Layout((3, 2), (2, 1)))
+    >>> Z(2, 0), print(Z(None, 1))
+    Sw<1,1,1> o 1 o (3):(2)
+    (6, None)
+    """
+
+    __slots__ = ("_layout", "_offset", "_swizzle")
+
+    def __init__(self, swizzle: Any, offset: Any, layout: Layout | ComposedLayout | Swizzle) -> None:
+        if not isinstance(swizzle, Swizzle | LayoutBase | Chain):
+            raise not_a_layout("ComposedLayout, in place of a swizzle,", swizzle)
+        offset = as_integer(offset, "the offset of a composed layout")
+        if isinstance(layout, Swizzle):
+            layout = ComposedLayout(layout, 0, Layout(layout.size()))
+        if isinstance(layout, ComposedLayout):
+            swizzle, offset, layout = Chain(swizzle, offset, layout._swizzle), layout._offset, layout._layout
+        if not isinstance(layout, Layout):
+            raise not_a_layout("ComposedLayout", layout)
+        if has_basis(layout):
+            raise LayoutError(f"{swizzle} takes offsets, but {layout} gives coordinates")
+        self._swizzle, self._offset, self._layout = swizzle, offset, layout
+
+    @property
+    def swizzle(self) -> Any:
+        return self._swizzle
+
+    @property
+    def offset(self) -> Any:
+        return self._offset
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def shape(self) -> IntTuple:
+        return self._layout.shape
+
+    layoutB, layoutA = swizzle, layout  # NVIDIA's names
+
+    def __call__(self, *coord: Coord) -> Any:
+        if has_none(coord):
+            return self._sliced(coord[0] if len(coord) == 1 else coord)
+        return self._swizzle(self._offset + self._layout(*coord))
+
+    def _sliced(self, coord: Coord) -> ComposedLayout:
+        layout, offset = slice_and_offset(coord, self._layout)
+        return ComposedLayout(self._swizzle, self._offset + offset, layout)
+
+    def __getitem__(self, mode: int | slice) -> ComposedLayout:
+        return ComposedLayout(self._swizzle, self._offset, self._layout[mode])
+
+    def cosize(self) -> Any:
+        if not isinstance(self._swizzle, Swizzle):
+            return int(self.offsets().max()) + 1
+        if not self._swizzle.bits:
+            return self._offset + self._layout.cosize()
+        # An offset stays in its aligned block, so only the highest block matters.
+        block = 1 << self._swizzle.zzz_msk.bit_length()
+        if not self._layout._static or type(self._offset) is not int or block > 1 << _EXACT_COSIZE_BITS:
+            return (self._offset + self._layout.cosize() + block - 1) // block * block
+        top = self._offset + sum((s - 1) * d for s, d in self._layout._modes if d > 0)
+        below_top, window = 1, (2 << top % block) - 1  # as sets of bits: bit k stands for the offset top - k
+        for size, stride in self._layout._modes:
+            covered = 1
+            while covered < size and 0 < abs(stride) * (step := min(covered, size - covered)) < block * 2:
+                below_top = (below_top | below_top << abs(stride) * step) & window
+                covered += step
+        found = (top - k for k, bit in enumerate(reversed(bin(below_top))) if bit == "1")
+        return max(0, *map(self._swizzle, found)) + 1
+
+    def offsets(self) -> NDArray[Any]:
+        from pycute.tables import table_of
+
+        return self._swizzle(table_of(self._layout, self._offset))  # type: ignore[no-any-return]
+
+    def _with_layout(self, change: Callable[[Any], Any]) -> ComposedLayout:
+        return ComposedLayout(self._swizzle, self._offset, change(self._layout))
+
+    def _through(self, swizzled: ComposedLayout | Swizzle) -> ComposedLayout:
+        inner = ComposedLayout(swizzled, 0, Layout(self.shape)) if isinstance(swizzled, Swizzle) else swizzled
+        return ComposedLayout(self, 0, inner)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ComposedLayout):
+            return NotImplemented
+        return _key(self._swizzle, self._offset, self._layout) == _key(other._swizzle, other._offset, other._layout)
+
+    def __hash__(self) -> int:
+        return hash(_key(self._swizzle, self._offset, self._layout))
+
+    def __str__(self) -> str:
+        return f"{self._swizzle} o {self._offset} o {self._layout}"
+
+    def __repr__(self) -> str:
+        return f"ComposedLayout({self._swizzle!r}, {self._offset!r}, {self._layout!r})"

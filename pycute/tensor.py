@@ -1,0 +1,234 @@
+"""A tensor: storage, seen through a layout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+
+from pycute.algebra import composition
+from pycute.basis import ArithmeticTuple
+from pycute.compact import make_identity_layout
+from pycute.coordinates import crd2crd, idx2crd
+from pycute.errors import LayoutError, LayoutTypeError
+from pycute.int_tuple import Shaped, as_int_tuple, checked, dice, has_none, product_each, rank, text, wrap
+from pycute.layout import Layout, LayoutBase, not_a_layout, slice_and_offset
+from pycute.proofs import quotient, same
+from pycute.swizzle import ComposedLayout
+from pycute.tiling import zipped_divide
+from pycute.typing import Coord, IntTuple, Tiler, as_constant, as_integer
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Tensor(Shaped):
+    """An element lies at `offset + layout(coord)` in `data`. With no data, that address is the element.
+
+    Indexing with None or `:` keeps a mode, and gives a view. A subclass keeps its type through slicing and the
+    algebra, and says what an access means by overriding `_load`, `_store` and `_assign`.
+
+    >>> import numpy as np
+    >>> t = make_tensor(np.arange(12), Layout((3, 4), (4, 1)))
+    >>> t[:, 1] = 0
+    >>> int(t[2, 3]), t[1, :].numpy()
+    (11, array([4, 0, 6, 7]))
+    """
+
+    def __init__(self, data: Any, layout: Layout | ComposedLayout, offset: Any = 0) -> None:
+        if not isinstance(layout, LayoutBase):
+            raise not_a_layout("Tensor", layout)
+        self.data = data
+        self.layout: Any = layout
+        self.offset: Any = offset if type(offset) is int else as_int_tuple(offset, "a tensor's offset")
+
+    @property
+    def shape(self) -> IntTuple:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(self.data, "dtype", None)
+
+    def size(self) -> Any:
+        return self.layout.size()
+
+    def cosize(self) -> Any:
+        return self.layout.cosize()
+
+    def view(self, layout: Layout | ComposedLayout, offset: Any) -> Self:
+        """The same data under another layout and offset."""
+        return type(self)(self.data, layout, offset)
+
+    def _with_layout(self, change: Callable[[Any], Any]) -> Self:
+        return self.view(self.layout._with_layout(change), self.offset)
+
+    def _through(self, swizzled: Any) -> Self:
+        return self.view(composition(self.layout, swizzled), self.offset)
+
+    def _address(self, offset: Any) -> Any:
+        if isinstance(self.offset, tuple):
+            return checked(ArithmeticTuple(self.offset) + offset, lambda leaf: leaf)
+        address = offset + self.offset
+        return checked(address, lambda leaf: leaf) if isinstance(address, tuple) else address
+
+    def __getitem__(self, coord: Coord) -> Any:
+        if has_none(coord):
+            layout, offset = slice_and_offset(coord, self.layout)
+            return self.view(layout, self._address(offset))
+        return self._load(self._address(self.layout(coord)))
+
+    def __call__(self, *coord: Coord) -> Any:
+        return self[coord[0] if len(coord) == 1 else coord]
+
+    def __setitem__(self, coord: Coord, value: Any) -> None:
+        if has_none(coord):
+            self[coord]._assign(value)
+        else:
+            self._store(self._address(self.layout(coord)), value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(as_constant(self.size(), "the size of a tensor that is iterated over")))
+
+    def _load(self, address: Any) -> Any:
+        return address if self.data is None else self.data[self._inside(address)]
+
+    def _store(self, address: Any, value: Any) -> None:
+        self.data[self._inside(address)] = value
+
+    def _assign(self, value: Any) -> None:
+        from pycute.host import assign
+
+        assign(self, value)
+
+    def _inside(self, address: Any) -> Any:
+        """Python would wrap a negative address round to the end of the data."""
+        if self.data is None:
+            raise LayoutTypeError(f"{self!r} has no data to write to")
+        if getattr(self.data, "ndim", 1) != 1:
+            raise LayoutError(f"a tensor's data is flat, but this has the shape {self.data.shape}; use make_tensor")
+        for end in (address.min(), address.max()) if getattr(address, "ndim", 0) else (address,):
+            if not 0 <= as_constant(end, "an address in an array") < len(self.data):
+                raise IndexError(f"{self.layout} reaches address {end}, outside the {len(self.data)} elements of data")
+        return address
+
+    def offsets(self) -> NDArray[Any]:
+        """The address of each element in index order, as a numpy array."""
+        return self.layout.offsets() + as_constant(self.offset, "the offset of a table")  # type: ignore[no-any-return]
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy of the elements, with one axis for each top-level mode."""
+        from pycute.host import gathered
+
+        return gathered(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a tensor's elements are gathered into an array, which is always a copy")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype)
+
+    def __repr__(self) -> str:
+        data = "" if self.dtype is None else f"{self.dtype} at "
+        return f"{type(self).__name__}({data}{text(self.offset)} o {self.layout})"
+
+    def _repr_svg_(self) -> Any:
+        from pycute.pictures import notebook_svg
+
+        return notebook_svg(self)
+
+
+TensorLike = TypeVar("TensorLike", bound=Tensor)
+
+
+def as_tensor(x: Any) -> Any:
+    """A tensor as it is; a layout as a tensor at offset 0 with no data."""
+    if isinstance(x, Tensor):
+        return x
+    if not isinstance(x, Layout | ComposedLayout):
+        raise LayoutTypeError(f"a tensor or a layout is needed, but got the {type(x).__name__} {x!r}; see make_tensor")
+    return Tensor(None, x)
+
+
+def make_tensor(data: Any, layout: Any = None) -> Tensor:
+    """A view of a numpy array, with the array's own shape and strides; or of its memory, under a layout or shape.
+
+    >>> import numpy as np
+    >>> make_tensor(np.zeros((4, 8), np.float32)[:, ::2])
+    Tensor(float32 at 0 o (4,4):(8,2))
+    """
+    from pycute.host import viewed
+
+    return viewed(data, layout if layout is None or isinstance(layout, LayoutBase) else Layout(layout))
+
+
+def make_identity_tensor(shape: IntTuple) -> Tensor:
+    """The tensor whose elements are their own coordinates. Partition it like the data to see what overhangs.
+
+    >>> local_tile(make_identity_tensor((5, 6)), (4, 4), (1, 1))[3, 0]
+    (7, 4)
+    """
+    layout = make_identity_layout(shape)
+    return Tensor(None, layout, checked(layout.shape, lambda _: 0))
+
+
+def _all_of(shape: IntTuple) -> Coord:
+    """The slice that lists the modes of a half one by one. As in C++, a half of rank 1 stays as it is."""
+    return None if rank(shape) == 1 else (None,) * rank(shape)
+
+
+def _completed(coord: Coord, shape: IntTuple) -> Coord:
+    return (*coord, *[None] * (rank(shape) - len(coord))) if isinstance(coord, tuple | list) else coord
+
+
+@overload
+def local_tile(tensor: TensorLike, tiler: Tiler, coord: Coord, projection: Coord = None) -> TensorLike: ...
+@overload
+def local_tile(tensor: LayoutBase, tiler: Tiler, coord: Coord, projection: Coord = None) -> Tensor: ...
+def local_tile(tensor: Any, tiler: Tiler, coord: Coord, projection: Coord = None) -> Any:
+    """Cut into tiles and take the one at `coord`; a None there keeps all the tiles along its mode.
+
+    In `projection`, None drops that mode from both `tiler` and `coord`, and 1 keeps it.
+
+    >>> local_tile(Layout((8, 6)), (4, 2), (1, None))
+    Tensor(4 o (4,2,3):(1,8,16))
+    """
+    if projection is not None:
+        tiler, coord = dice(projection, tiler), dice(projection, coord)
+    tiles = zipped_divide(as_tensor(tensor), tiler)
+    return tiles[_all_of(tiles.shape[0]), _completed(coord, tiles.shape[1])]
+
+
+@overload
+def local_partition(tensor: TensorLike, threads: Any, thread: Any, projection: Coord = None) -> TensorLike: ...
+@overload
+def local_partition(tensor: LayoutBase, threads: Any, thread: Any, projection: Coord = None) -> Tensor: ...
+def local_partition(tensor: Any, threads: Any, thread: Any, projection: Coord = None) -> Any:
+    """Cut into tiles shaped like `threads`, and take from each the element where `threads` gives `thread`.
+
+    In `projection`, None drops that mode of `threads`, and 1 keeps it.
+
+    >>> local_partition(Layout((8, 6)), Layout((4, 2), (2, 1)), 3)
+    Tensor(9 o (2,3):(4,16))
+    """
+    if not isinstance(threads, Layout):
+        if isinstance(threads, Shaped | str):
+            raise not_a_layout("local_partition, for its threads,", threads)
+        threads = Layout(threads)
+    tiler = product_each(threads)
+    coord = crd2crd(wrap(_position(threads, as_integer(thread, "a thread"))), tiler, wrap(threads.shape))
+    if projection is not None:
+        tiler, coord = dice(projection, tiler), dice(projection, coord)
+    tiles = zipped_divide(as_tensor(tensor), tiler)
+    return tiles[coord, _all_of(tiles.shape[1])]
+
+
+def _position(threads: Layout, thread: Any) -> IntTuple:
+    """The coordinate at which `threads` gives `thread`."""
+    modes = [(size, stride) for size, stride in threads._modes if not same(size, 1) and not same(stride, 0)]
+    for i, (size, stride) in enumerate(modes):
+        nested = (quotient(d, size * stride) is not None or quotient(stride, s * d) is not None for s, d in modes[:i])
+        if not all(nested) or (type(stride) is int and stride < 0):
+            raise LayoutError(f"the strides of the threads {threads} must be positive, and each divide the next")
+    coord = idx2crd(thread, threads.shape, threads.stride)
+    if threads._static and type(thread) is int and threads(coord) != thread:
+        raise LayoutError(f"{threads} has no thread {thread}")
+    return coord

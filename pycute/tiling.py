@@ -1,0 +1,261 @@
+"""Dividing a layout into tiles, and repeating one as a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from pycute.algebra import by_mode, complement_modes, tile_size
+from pycute.compact import make_ordered_layout
+from pycute.compose import Refusal, compose
+from pycute.coordinates import merged
+from pycute.errors import LayoutError
+from pycute.int_tuple import Shaped, as_size, checked, product_each, text
+from pycute.layout import Layout, LayoutLike, assemble, from_modes, has_basis, joined, lifted, not_a_layout
+from pycute.proofs import HOW_TO_DECLARE, ceil_quotient, quotient
+from pycute.properties import first_missing
+from pycute.swizzle import ComposedLayout, Swizzle
+from pycute.typing import IntTuple, Tiler
+
+_UNIT = Layout(1, 0)
+
+
+def _tile(name: str, layout: Layout, tiler: Any) -> Layout:
+    if isinstance(tiler, Layout):
+        return tiler
+    size = tile_size(name, tiler)
+    # Coordinates must keep counting where a later tile overhangs a mode of size 1.
+    stride = 0 if type(size) is int and size == 1 and not has_basis(layout) else 1
+    return assemble(size, stride, ((size, stride),), False)
+
+
+def _divide(a: Layout, tiler: Any) -> Layout:
+    b = _tile("a divide", a, tiler)
+    extents = [size for size, _ in (a._modes if len(a._modes) == 1 else merged(a._modes))] or [1]
+    try:
+        modes, exact = complement_modes(b, extents)
+        if not modes and not a._static and has_basis(a):
+            modes = [(1, b.cosize())]
+        both = joined((b, from_modes(modes, a._static and b._static)))
+        if not exact:
+            missing = first_missing(both, a.size())
+            if missing is not None:
+                raise Refusal(f"Coverage: the tiles of B, placed at {both[1]}, miss index {missing} of A.")
+        try:
+            return compose(a, both)
+        except Refusal as refusal:
+            raise Refusal(f"With its complement, B is {both}.\n  {refusal}") from None
+    except Refusal as refusal:
+        raise refusal.of("logical_divide", a, b) from None
+
+
+def _multiply(a: Layout, tiler: Any) -> Layout:
+    b = _tile("a product", a, tiler)
+    try:
+        if not b._static and has_basis(b):
+            raise Refusal("B must give offsets, but it has basis strides.")
+        places = from_modes(complement_modes(a, (a.size() * b.cosize(),))[0], a._static and b._static)
+        try:
+            return joined((a, compose(places, b)))
+        except Refusal as refusal:
+            raise Refusal(
+                f"B cannot be composed with A's complement; below, A is that, {places}.\n  {refusal}"
+            ) from None
+    except Refusal as refusal:
+        raise refusal.of("logical_product", a, b) from None
+
+
+def _logical(split: Callable[[Layout, Any], Layout], layout: Layout, tiler: Tiler) -> Layout:
+    if tiler is None:
+        return layout
+    if not isinstance(tiler, tuple | list):
+        return split(layout, tiler)
+    modes = by_mode(lambda mode, entry: _logical(split, mode, entry), layout, tiler)
+    return joined(modes + [layout[i] for i in range(len(tiler), len(layout))])
+
+
+def _halves(split: Callable[[Layout, Any], Layout], layout: Layout, tiler: Tiler) -> tuple[Any, Any, Any, Any]:
+    """The shape and stride of all the first halves, and then of all the second halves."""
+    if tiler is None:
+        # As in C++, a mode of rank 2 counts as split already.
+        pair = layout if len(layout) == 2 else joined((_UNIT, layout))
+    elif isinstance(tiler, tuple | list):
+        parts: Any = by_mode(lambda mode, entry: _halves(split, mode, entry), layout, tiler)  # type: ignore[arg-type,return-value]
+        s0, d0, s1, d1 = zip(*parts) if parts else ((), (), (), ())  # noqa: B905
+        if len(tiler) < len(layout):
+            rest = layout[len(tiler) :]
+            s1, d1 = s1 + rest._shape, d1 + rest._stride
+        return s0, d0, s1, d1
+    else:
+        pair = split(layout, tiler)
+    return pair._shape[0], pair._stride[0], pair._shape[1], pair._stride[1]
+
+
+def _gathered(split: Callable[[Layout, Any], Layout], layout: Layout, tiler: Tiler, unpack: int) -> Layout:
+    """The two halves, of which the last `unpack` have their modes listed one by one."""
+    if unpack == 0 and isinstance(tiler, Layout):
+        return split(layout, tiler)
+    s0, d0, s1, d1 = _halves(split, layout, tiler)
+    if unpack < 2 or type(s0) is not tuple or len(s0) == 1:
+        s0, d0 = (s0,), (d0,)
+    if unpack < 1 or type(s1) is not tuple or len(s1) == 1:
+        s1, d1 = (s1,), (d1,)
+    return Layout(s0 + s1, d0 + d1)
+
+
+def hier_unzip(splitter: Callable[[Any, Any], Any], layoutA: Layout, layoutB: Tiler) -> Layout:
+    """Split each mode in two with `splitter`, and gather the first halves and the second halves."""
+    return _gathered(splitter, layoutA, layoutB, 0)
+
+
+def logical_divide(layout: LayoutLike, tiler: Tiler) -> LayoutLike:
+    """Split into (within a tile, which tile). A tuple splits mode by mode. A ragged last tile overhangs.
+
+    Law: the result is composition(layout, (tiler, complement(tiler, size(layout)))), and the tiles miss no index.
+
+    >>> print(logical_divide(Layout((8, 6)), (4, 3)))
+    ((4,2),(3,2)):((1,4),(8,24))
+    """
+    result = _logical(_divide, layout, tiler) if isinstance(layout, Layout) else lifted(logical_divide, layout, tiler)
+    return result  # type: ignore[return-value]
+
+
+def zipped_divide(layout: LayoutLike, tiler: Tiler) -> LayoutLike:
+    """`logical_divide`, gathered into ((tile modes), (rest modes)).
+
+    >>> print(zipped_divide(Layout((8, 6)), (4, 3)))
+    ((4,3),(2,2)):((1,8),(4,24))
+    """
+    result = (
+        _gathered(_divide, layout, tiler, 0) if isinstance(layout, Layout) else lifted(zipped_divide, layout, tiler)
+    )
+    return result  # type: ignore[return-value]
+
+
+def tiled_divide(layout: LayoutLike, tiler: Tiler) -> LayoutLike:
+    """`logical_divide`, gathered into ((tile modes), rest modes...)."""
+    result = _gathered(_divide, layout, tiler, 1) if isinstance(layout, Layout) else lifted(tiled_divide, layout, tiler)
+    return result  # type: ignore[return-value]
+
+
+def flat_divide(layout: LayoutLike, tiler: Tiler) -> LayoutLike:
+    """`logical_divide`, gathered into (tile modes..., rest modes...)."""
+    result = _gathered(_divide, layout, tiler, 2) if isinstance(layout, Layout) else lifted(flat_divide, layout, tiler)
+    return result  # type: ignore[return-value]
+
+
+def logical_product(block: LayoutLike, tiler: Tiler) -> LayoutLike:
+    """(within the block, which copy), with the copies arranged as `tiler` says. A tuple works mode by mode.
+
+    Law: the result is (block, composition(complement(block, size(block) * cosize(tiler)), tiler)).
+
+    >>> print(logical_product(Layout((2, 2), (4, 1)), Layout(6)))
+    ((2,2),(2,3)):((4,1),(2,8))
+    """
+    result: Any
+    if not isinstance(block, Layout):
+        result = lifted(logical_product, block, tiler)
+    elif isinstance(tiler, ComposedLayout):
+        result = _multiply_swizzled(block, tiler)
+    else:
+        result = _logical(_multiply, block, tiler)
+    return result  # type: ignore[no-any-return]
+
+
+def _multiply_swizzled(block: Layout, tiler: ComposedLayout) -> ComposedLayout:
+    """The copies of a compact block of 2^k elements are swizzled by the same swizzle, k bits higher."""
+    size, swizzle = block.size(), tiler.swizzle
+    if not (type(size) is int and isinstance(swizzle, Swizzle)) or size & (size - 1) or not _is_compact(block):
+        raise Refusal("A swizzled B needs an A that is compact, with a power of two for its size.").of(
+            "logical_product", block, tiler
+        )
+    raised = Swizzle(swizzle.bits, swizzle.base + size.bit_length() - 1, swizzle.shift)
+    return ComposedLayout(raised, tiler.offset * size, _multiply(block, tiler.layout))
+
+
+def _is_compact(block: Layout) -> bool:
+    return block._static and block.cosize() == block.size() and first_missing(block, block.size()) is None
+
+
+def zipped_product(block: LayoutLike, tiler: Tiler) -> LayoutLike:
+    """`logical_product`, gathered into ((block modes), (copy modes))."""
+    result = (
+        _gathered(_multiply, block, tiler, 0) if isinstance(block, Layout) else lifted(zipped_product, block, tiler)
+    )
+    return result  # type: ignore[return-value]
+
+
+def tiled_product(block: LayoutLike, tiler: Tiler) -> LayoutLike:
+    """`logical_product`, gathered into ((block modes), copy modes...)."""
+    result = _gathered(_multiply, block, tiler, 1) if isinstance(block, Layout) else lifted(tiled_product, block, tiler)
+    return result  # type: ignore[return-value]
+
+
+def flat_product(block: LayoutLike, tiler: Tiler) -> LayoutLike:
+    """`logical_product`, gathered into (block modes..., copy modes...)."""
+    result = _gathered(_multiply, block, tiler, 2) if isinstance(block, Layout) else lifted(flat_product, block, tiler)
+    return result  # type: ignore[return-value]
+
+
+def _padded(layout: Layout, rank: int) -> Layout:
+    return layout if len(layout) == rank else joined([*layout, *[_UNIT] * (rank - len(layout))])
+
+
+def _interleaved(name: str, block: Layout, tiler: Any, block_first: bool) -> Layout:
+    if not isinstance(tiler, Layout):
+        if isinstance(tiler, Shaped | str):
+            raise not_a_layout(name, tiler)
+        tiler = Layout(tiler)
+    rank = max(len(block), len(tiler))
+    block, tiler = _padded(block, rank), _padded(tiler, rank)
+    copies = _multiply(block, tiler)[1]
+    sides = [(block, block), (copies, tiler)]
+    if not block_first:
+        sides.reverse()
+    if not isinstance(sides[0][1].shape, tuple):
+        return joined([joined([side for side, _ in sides])])
+    first, second = (list(side) if isinstance(source.shape, tuple) else [side] for side, source in sides)
+    return joined(joined(pair) for pair in zip(first, second, strict=True))
+
+
+def blocked_product(block: LayoutLike, tiler: Layout) -> LayoutLike:
+    """Copies of `block` side by side, arranged as `tiler` says: each mode is (within the block, which copy).
+
+    >>> print(blocked_product(Layout((2, 2)), Layout((3, 4))))
+    ((2,3),(2,4)):((1,4),(2,12))
+    """
+    if not isinstance(block, Layout):
+        return lifted(blocked_product, block, tiler)  # type: ignore[no-any-return]
+    return _interleaved("blocked_product", block, tiler, True)  # type: ignore[return-value]
+
+
+def raked_product(block: LayoutLike, tiler: Layout) -> LayoutLike:
+    """Copies of `block` interleaved: each mode is (which copy, within the block).
+
+    >>> print(raked_product(Layout((2, 2)), Layout((3, 4))))
+    ((3,2),(4,2)):((4,1),(12,2))
+    """
+    if not isinstance(block, Layout):
+        return lifted(raked_product, block, tiler)  # type: ignore[no-any-return]
+    return _interleaved("raked_product", block, tiler, False)  # type: ignore[return-value]
+
+
+def tile_to_shape(block: LayoutLike, shape: IntTuple, order: IntTuple = None) -> LayoutLike:
+    """Repeat `block` until it fills `shape`. `order` ranks the modes: the lowest is repeated first.
+
+    >>> print(tile_to_shape(Layout((2, 4), (4, 1)), (4, 8)))
+    ((2,2),(4,2)):((4,8),(1,16))
+    """
+    if not isinstance(block, Layout):
+        return lifted(tile_to_shape, block, shape, order)  # type: ignore[no-any-return]
+    target = product_each(checked(shape, as_size))
+    if len(block) > len(target):
+        raise LayoutError(f"tile_to_shape: the block {block} has more modes than the shape {text(shape)}")
+    padded = _padded(block, len(target))
+    for whole, part in zip(target, product_each(padded), strict=True):
+        if quotient(whole, part) is None:
+            hint = "" if type(whole) is type(part) is int else f" {HOW_TO_DECLARE}"
+            raise LayoutError(f"tile_to_shape: {block} does not fill {text(shape)}: {part} must divide {whole}.{hint}")
+    counts = tuple(map(ceil_quotient, target, product_each(padded)))
+    copies = Layout(counts) if order is None else make_ordered_layout(counts, order)
+    return blocked_product(padded, copies)  # type: ignore[return-value]

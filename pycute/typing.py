@@ -1,0 +1,53 @@
+"""What counts as an integer."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC
+from numbers import Integral
+from typing import Any, TypeAlias
+
+from pycute.errors import LayoutTypeError
+from pycute.expr import Expr
+
+# How these nest is known only at run time, where it is checked. Spelled as unions, they would need a cast at each use.
+IntTuple: TypeAlias = Any  # an integer, or a tuple of IntTuples
+Coord: TypeAlias = Any  # an IntTuple; in a slice, None or `:` keeps a mode
+Tiler: TypeAlias = Any  # an integer, a layout, None, or a tuple of Tilers
+Mode: TypeAlias = tuple[Any, Any]  # the size and stride of one leaf
+
+
+class Integer(ABC):  # noqa: B024
+    """Python's and numpy's integers (not `bool`), `Expr`s, and whatever is added with `Integer.register`."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        if other is bool:
+            return False
+        return issubclass(other, Integral | Expr) or NotImplemented
+
+
+def is_sympy(x: object) -> bool:
+    # Whoever holds a sympy value has imported sympy already.
+    return "sympy" in sys.modules and isinstance(x, sys.modules["sympy"].Expr)
+
+
+def as_integer(x: Any, role: str) -> Any:
+    """`x` as an `int` or an `Expr`. `role` says what it is for, should it be neither."""
+    if type(x) is int or isinstance(x, Expr):
+        return x
+    if is_sympy(x):
+        from pycute.symbolic import from_sympy
+
+        return from_sympy(x)
+    if isinstance(x, Integer):
+        return int(x)  # type: ignore[call-overload]
+    raise LayoutTypeError(f"{role} must be an integer, but got the {type(x).__name__} {x!r}")
+
+
+def as_constant(x: Any, role: str) -> int:
+    """`x` as an `int`, where a symbol will not do."""
+    value = as_integer(x, role)
+    if type(value) is not int:
+        raise LayoutTypeError(f"{role} must be a known integer, but got {x!r}")
+    return value
