@@ -69,13 +69,39 @@ from pycute.typing import Integer
 
 # These load on first use, so that `import pycute` stays quick. Each name is also imported for type checkers, below.
 _LAZY = {
+    "pycute.atoms": ("CopyAtom", "MmaAtom", "copy_atom", "find_atoms", "gmma_atom", "mma_atom", "wgmma_atom"),
+    "pycute.tiled_copy": (
+        "ThrCopy",
+        "TiledCopy",
+        "make_tiled_copy",
+        "make_tiled_copy_A",
+        "make_tiled_copy_B",
+        "make_tiled_copy_C",
+        "make_tiled_copy_C_atom",
+        "make_tiled_copy_D",
+        "make_tiled_copy_S",
+    ),
+    "pycute.tiled_mma": ("ThrMMA", "TiledMMA", "make_tiled_mma"),
     "pycute.host": ("copy", "gemm", "recast"),
     "pycute.symbolic": ("symbol",),
 }
 
 if TYPE_CHECKING:
+    from pycute.atoms import CopyAtom, MmaAtom, copy_atom, find_atoms, gmma_atom, mma_atom, wgmma_atom
     from pycute.host import copy, gemm, recast
     from pycute.symbolic import symbol
+    from pycute.tiled_copy import (
+        ThrCopy,
+        TiledCopy,
+        make_tiled_copy,
+        make_tiled_copy_A,
+        make_tiled_copy_B,
+        make_tiled_copy_C,
+        make_tiled_copy_C_atom,
+        make_tiled_copy_D,
+        make_tiled_copy_S,
+    )
+    from pycute.tiled_mma import ThrMMA, TiledMMA, make_tiled_mma
 else:
 
     def __getattr__(name):
@@ -90,18 +116,24 @@ else:
 
 __all__ = [
     "ComposedLayout",
+    "CopyAtom",
     "E",
     "Expr",
     "Integer",
     "Layout",
     "LayoutBase",
     "LayoutError",
+    "MmaAtom",
     "Predicate",
     "ScaledBasis",
     "Shape",
     "Stride",
     "Swizzle",
     "Tensor",
+    "ThrCopy",
+    "ThrMMA",
+    "TiledCopy",
+    "TiledMMA",
     "Undecided",
     "append",
     "blocked_product",
@@ -112,6 +144,7 @@ __all__ = [
     "composition",
     "congruent",
     "copy",
+    "copy_atom",
     "cosize",
     "crd2crd",
     "crd2idx",
@@ -122,10 +155,12 @@ __all__ = [
     "elem_scale",
     "filter",
     "filter_zeros",
+    "find_atoms",
     "flat_divide",
     "flat_product",
     "flatten",
     "gemm",
+    "gmma_atom",
     "group",
     "has_none",
     "hier_unzip",
@@ -152,8 +187,17 @@ __all__ = [
     "make_shape",
     "make_stride",
     "make_tensor",
+    "make_tiled_copy",
+    "make_tiled_copy_A",
+    "make_tiled_copy_B",
+    "make_tiled_copy_C",
+    "make_tiled_copy_C_atom",
+    "make_tiled_copy_D",
+    "make_tiled_copy_S",
+    "make_tiled_mma",
     "max_common_layout",
     "max_common_vector",
+    "mma_atom",
     "nullspace",
     "prefix_product",
     "prepend",
@@ -183,6 +227,7 @@ __all__ = [
     "unflatten",
     "upcast",
     "weakly_congruent",
+    "wgmma_atom",
     "zipped_divide",
     "zipped_product",
 ]

@@ -1,0 +1,40 @@
+"""The checks that TiledMMA and TiledCopy make on their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pycute.errors import LayoutError, LayoutTypeError
+from pycute.expr import Int
+from pycute.int_tuple import Shaped
+from pycute.inverses import right_inverse
+from pycute.layout import Layout, flat_modes
+from pycute.typing import as_integer
+
+
+def static_layout(given: Any, what: str) -> Layout:
+    """A plain layout of constants, from one or from a shape."""
+    if isinstance(given, Shaped | str) and not isinstance(given, Layout):
+        raise LayoutTypeError(f"{what} must be a plain layout or a shape, not {given!r}.")
+    layout = given if isinstance(given, Layout) else Layout(given)
+    if not all(type(size) is int and type(stride) is int for size, stride in flat_modes(layout)):
+        raise LayoutError(f"{what} must be made of constant integers, but is {layout}.")
+    return layout
+
+
+def numbering(given: Any, what: str) -> Layout:
+    """A layout that gives each number below its size exactly once, from one or from a shape."""
+    layout = static_layout(given, what)
+    if right_inverse(layout).size() != layout.size():
+        raise LayoutError(f"{what} must give each of 0..{layout.size() - 1} exactly once, which {layout} does not.")
+    return layout
+
+
+def checked_thread(thread: Any, threads: Sequence[int]) -> Int:
+    """A run-time thread index as it is; a constant one if it is among `threads`."""
+    index: Int = as_integer(thread, "a thread")
+    if isinstance(index, int) and index not in threads:
+        listed = f"0..{threads[-1]}" if len(threads) == threads[-1] + 1 else ", ".join(map(str, threads))
+        raise LayoutError(f"Thread {index} takes no part: the threads are {listed}.")
+    return index
