@@ -48,6 +48,7 @@ from pycute.int_tuple import (
 from pycute.inverses import left_inverse, max_common_layout, max_common_vector, nullspace, right_inverse
 from pycute.layout import Layout, LayoutBase, cosize, is_layout, make_layout, slice_and_offset
 from pycute.modes import append, group, prepend, select, take
+from pycute.nvidia_names import share as _share
 from pycute.properties import is_contiguous, is_injective, is_surjective, same_function
 from pycute.swizzle import ComposedLayout, Swizzle, shiftl, shiftr
 from pycute.tensor import Tensor, local_partition, local_tile, make_identity_tensor, make_tensor
@@ -67,8 +68,20 @@ from pycute.tiling import (
 )
 from pycute.typing import Integer
 
+_share(globals())
+
 # These load on first use, so that `import pycute` stays quick. Each name is also imported for type checkers, below.
 _LAZY = {
+    "pycute.analysis": (
+        "Access",
+        "bank_conflicts",
+        "find_swizzle",
+        "owners",
+        "sectors",
+        "thread_elements",
+        "wavefronts",
+        "widest_vector",
+    ),
     "pycute.atoms": ("CopyAtom", "MmaAtom", "copy_atom", "find_atoms", "gmma_atom", "mma_atom", "wgmma_atom"),
     "pycute.tiled_copy": (
         "ThrCopy",
@@ -82,13 +95,29 @@ _LAZY = {
         "make_tiled_copy_S",
     ),
     "pycute.tiled_mma": ("ThrMMA", "TiledMMA", "make_tiled_mma"),
+    "pycute.explanation": ("explain",),
+    "pycute.parser": ("parse",),
+    "pycute.pictures": ("Picture", "draw", "show"),
     "pycute.host": ("copy", "gemm", "recast"),
     "pycute.symbolic": ("symbol",),
 }
 
 if TYPE_CHECKING:
+    from pycute.analysis import (
+        Access,
+        bank_conflicts,
+        find_swizzle,
+        owners,
+        sectors,
+        thread_elements,
+        wavefronts,
+        widest_vector,
+    )
     from pycute.atoms import CopyAtom, MmaAtom, copy_atom, find_atoms, gmma_atom, mma_atom, wgmma_atom
+    from pycute.explanation import explain
     from pycute.host import copy, gemm, recast
+    from pycute.parser import parse
+    from pycute.pictures import Picture, draw, show
     from pycute.symbolic import symbol
     from pycute.tiled_copy import (
         ThrCopy,
@@ -115,6 +144,7 @@ else:
 
 
 __all__ = [
+    "Access",
     "ComposedLayout",
     "CopyAtom",
     "E",
@@ -124,6 +154,7 @@ __all__ = [
     "LayoutBase",
     "LayoutError",
     "MmaAtom",
+    "Picture",
     "Predicate",
     "ScaledBasis",
     "Shape",
@@ -136,6 +167,7 @@ __all__ = [
     "TiledMMA",
     "Undecided",
     "append",
+    "bank_conflicts",
     "blocked_product",
     "ceil_div",
     "coalesce",
@@ -151,11 +183,14 @@ __all__ = [
     "depth",
     "dice",
     "downcast",
+    "draw",
     "elem_less",
     "elem_scale",
+    "explain",
     "filter",
     "filter_zeros",
     "find_atoms",
+    "find_swizzle",
     "flat_divide",
     "flat_product",
     "flatten",
@@ -199,6 +234,8 @@ __all__ = [
     "max_common_vector",
     "mma_atom",
     "nullspace",
+    "owners",
+    "parse",
     "prefix_product",
     "prepend",
     "product",
@@ -210,24 +247,29 @@ __all__ = [
     "right_inverse",
     "round_up",
     "same_function",
+    "sectors",
     "select",
     "shape_div",
     "shiftl",
     "shiftr",
+    "show",
     "signum",
     "size",
     "slice_",
     "slice_and_offset",
     "symbol",
     "take",
+    "thread_elements",
     "tile_to_shape",
     "tiled_divide",
     "tiled_product",
     "tuple_max",
     "unflatten",
     "upcast",
+    "wavefronts",
     "weakly_congruent",
     "wgmma_atom",
+    "widest_vector",
     "zipped_divide",
     "zipped_product",
 ]
