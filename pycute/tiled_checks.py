@@ -1,16 +1,37 @@
-"""The checks that TiledMMA and TiledCopy make on their arguments."""
+"""How TiledMMA and TiledCopy take their arguments: what must be constant, and what may be known at run time."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from pycute.errors import LayoutError, LayoutTypeError
 from pycute.expr import Int
 from pycute.int_tuple import Shaped
 from pycute.inverses import right_inverse
-from pycute.layout import Layout, flat_modes
+from pycute.layout import Layout, flat_modes, lifted
+from pycute.tensor import as_tensor
 from pycute.typing import as_integer
+
+
+def _is_static(layout: Layout) -> bool:
+    return all(type(size) is int and type(stride) is int for size, stride in flat_modes(layout))
+
+
+@lru_cache(maxsize=1024)
+def _remembered(regroup: Callable[..., Layout], layout: Layout, *args: Any) -> Layout:
+    return regroup(layout, *args)
+
+
+def regrouped(tensor: Any, regroup: Callable[..., Layout], *args: Any) -> Any:
+    """A tensor or layout as a tensor whose plain layout is now `regroup(layout, *args)`."""
+
+    def change(layout: Layout) -> Layout:
+        # Symbols are equal by name, whatever has been declared of them, so results that hold any are not reused.
+        return _remembered(regroup, layout, *args) if _is_static(layout) else regroup(layout, *args)
+
+    return lifted(change, as_tensor(tensor))
 
 
 def static_layout(given: Any, what: str) -> Layout:
@@ -18,7 +39,7 @@ def static_layout(given: Any, what: str) -> Layout:
     if isinstance(given, Shaped | str) and not isinstance(given, Layout):
         raise LayoutTypeError(f"{what} must be a plain layout or a shape, not {given!r}.")
     layout = given if isinstance(given, Layout) else Layout(given)
-    if not all(type(size) is int and type(stride) is int for size, stride in flat_modes(layout)):
+    if not _is_static(layout):
         raise LayoutError(f"{what} must be made of constant integers, but is {layout}.")
     return layout
 

@@ -12,11 +12,11 @@ from pycute.atoms import CopyAtom, copy_atom
 from pycute.atoms.records import check_side
 from pycute.errors import LayoutError
 from pycute.expr import Int
-from pycute.int_tuple import size
+from pycute.int_tuple import rank, size
 from pycute.inverses import left_inverse, right_inverse
 from pycute.layout import Layout, LayoutBase, cosize, flat_modes, make_layout
-from pycute.tensor import Tensor, as_tensor
-from pycute.tiled_checks import checked_thread, numbering, static_layout
+from pycute.tensor import Tensor
+from pycute.tiled_checks import checked_thread, numbering, regrouped, static_layout
 from pycute.tiled_mma import TiledMMA
 from pycute.tiling import logical_divide, raked_product, zipped_divide
 
@@ -114,8 +114,7 @@ def _layout_tv(copy: TiledCopy, side: str) -> Layout:
     )
 
 
-@lru_cache(maxsize=512)
-def _by_thread(copy: TiledCopy, side: str, layout: Any) -> Any:
+def _by_thread(layout: Layout, copy: TiledCopy, side: str) -> Layout:
     """Regroup a tensor's modes as ((thread, value), (rest, rest, ...))."""
     if len(layout) < len(copy.tiler):
         raise LayoutError(f"{layout} has too few modes for a TiledCopy whose tile has shape {copy.tile_shape}.")
@@ -141,8 +140,7 @@ def _steps_between_fragments(copy: TiledCopy, run: int) -> list[tuple[int, int, 
     return steps
 
 
-@lru_cache(maxsize=256)
-def _retiled(copy: TiledCopy, layout: Any) -> Any:
+def _retiled(layout: Layout, copy: TiledCopy) -> Layout:
     """Regroup a fragment (values, rest, rest, ...) as ((value in one atom, repeat), (1, rest, rest, ...))."""
     if len(layout) <= len(copy.tiler):
         raise LayoutError(f"A fragment needs a mode of values and {len(copy.tiler)} more, but {layout} has fewer.")
@@ -152,6 +150,7 @@ def _retiled(copy: TiledCopy, layout: Any) -> Any:
     tile = (run, *(prod(count for count, mode, _ in steps if mode == k) for k in range(len(copy.tiler))))
     if any(have % need != 0 for have, need in zip(sizes, tile, strict=True)):
         raise LayoutError(f"The fragment {layout} is not a whole number of the copy's tiles, each {tile} of it.")
+    # The fragment lists each mode's runs in turn: in the MMA's order of values, or else by position.
     strides, reached = {}, run
     for k in sorted(range(len(steps)), key=lambda k: steps[k][1 : 2 if copy.follows_mma else 3]):
         strides[k], reached = reached, reached * steps[k][0]
@@ -169,9 +168,7 @@ class ThrCopy:
     def partition(self, side: str, tensor: Tensor | LayoutBase) -> Any:
         """This thread's elements of `tensor`, taken as the source "S" or the destination "D"."""
         check_side(side)
-        whole = as_tensor(tensor)
-        regrouped = whole.view(_by_thread(self.copy, side, whole.layout), whole.offset)
-        return regrouped[(self.thread, None), (None,) * len(whole.layout)]
+        return regrouped(tensor, _by_thread, self.copy, side)[(self.thread, None), (None,) * rank(tensor)]
 
     def partition_S(self, tensor: Tensor | LayoutBase) -> Any:
         """The elements that this thread reads."""
@@ -183,9 +180,7 @@ class ThrCopy:
 
     def retile_S(self, fragment: Tensor | LayoutBase) -> Any:
         """The registers of an MMA's fragment, regrouped to line up with this copy's partition of the other side."""
-        whole = as_tensor(fragment)
-        regrouped = whole.view(_retiled(self.copy, whole.layout), whole.offset)
-        return regrouped[None, (0, *[None] * (len(whole.layout) - 1))]
+        return regrouped(fragment, _retiled, self.copy)[None, (0, *[None] * (rank(fragment) - 1))]
 
     retile_D = retile_S
 

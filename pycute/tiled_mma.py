@@ -13,11 +13,11 @@ from pycute.atoms.element_types import host_zeros
 from pycute.atoms.records import operand_modes
 from pycute.errors import LayoutError
 from pycute.expr import Int
-from pycute.int_tuple import size
+from pycute.int_tuple import rank, size
 from pycute.inverses import right_inverse
 from pycute.layout import Layout, LayoutBase, flat_modes, make_layout
-from pycute.tensor import Tensor, as_tensor, make_tensor
-from pycute.tiled_checks import checked_thread, numbering, static_layout
+from pycute.tensor import Tensor, make_tensor
+from pycute.tiled_checks import checked_thread, numbering, regrouped, static_layout
 from pycute.tiling import logical_divide, tiled_product, zipped_divide
 
 Permutation = int | Layout | None
@@ -114,7 +114,7 @@ class TiledMMA:
         if not {"A": self.atom.a_in_registers, "B": self.atom.b_in_registers}.get(operand, True):
             raise LayoutError(f"{self.atom.name} reads {operand} from shared memory, so no fragment holds it.")
         whole = static_layout(shape, f"The shape of a fragment of {operand}")
-        values, rest = _by_thread(self, operand, Layout(whole.shape))[1]
+        values, rest = regrouped(Layout(whole.shape), _by_thread, self, operand).layout[1]
         return Layout((values.shape, *(mode.shape for mode in rest)))
 
     def get_slice(self, thread: Int) -> ThrMMA:
@@ -160,8 +160,7 @@ def _coordinate(mode: Layout, thread: Int) -> Int:
     return index
 
 
-@lru_cache(maxsize=512)
-def _by_thread(mma: TiledMMA, operand: str, layout: Any) -> Any:
+def _by_thread(layout: Layout, mma: TiledMMA, operand: str) -> Layout:
     """Regroup (rows, columns, ...) as ((thread in atom, (repeat, repeat)), (value, (rest, rest, ...)))."""
     i, j = operand_modes(operand)
     if len(layout) < 2:
@@ -174,7 +173,7 @@ def _by_thread(mma: TiledMMA, operand: str, layout: Any) -> Any:
 
 @lru_cache(maxsize=256)
 def _layout_tv(mma: TiledMMA, operand: str) -> Layout:
-    (in_atom, repeats), values = _by_thread(mma, operand, Layout(mma.operand_shape(operand)))
+    (in_atom, repeats), values = _by_thread(Layout(mma.operand_shape(operand)), mma, operand)
     # Threads that differ only along the third mode hold the same elements, and idle lanes mirror working ones.
     along = dict(zip(operand_modes(operand), repeats, strict=True))
     by_vmnk = make_layout(in_atom, *(along.get(k, Layout(mma._repeats[k], 0)) for k in range(3)))
@@ -194,9 +193,7 @@ class ThrMMA:
         """This thread's elements of `tensor`, taken as operand "A", "B" or "C"."""
         i, j = operand_modes(operand)
         thread = self.vmnk[0], (self.vmnk[1 + i], self.vmnk[1 + j])
-        whole = as_tensor(tensor)
-        regrouped = whole.view(_by_thread(self.mma, operand, whole.layout), whole.offset)
-        return regrouped[thread, (None, (None,) * len(whole.layout))]
+        return regrouped(tensor, _by_thread, self.mma, operand)[thread, (None, (None,) * rank(tensor))]
 
     def partition_A(self, tensor: Tensor | LayoutBase) -> Any:
         """This thread's elements of an (M, K, ...) tensor."""

@@ -154,7 +154,7 @@ def _copy_visits(copy: TiledCopy, side: str | None, extents: tuple[int, ...], sp
     return Visits(atom.name, indices, atom.bits, kind, 8 * atom.nbytes // atom.bits)
 
 
-def _mma_visits(mma: TiledMMA, operand: str, layout: Layout, extents: tuple[int, ...], bits: int | None) -> Visits:
+def _mma_visits(mma: TiledMMA, operand: Any, layout: Layout, extents: tuple[int, ...], bits: int | None) -> Visits:
     layout_tv, atom = mma.layout_tv(operand), mma.atom
     bits = bits or ELEMENT_TYPES[{"A": atom.a_type, "B": atom.b_type, "C": atom.c_type}[operand]].bits
     if not {"A": atom.a_in_registers, "B": atom.b_in_registers}.get(operand, True):

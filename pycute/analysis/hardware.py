@@ -125,7 +125,7 @@ def wavefronts(addresses: Iterable[Any], access: str) -> int:
     table = np.full(LANES, -1)
     for lane, address in enumerate(given[:lanes]):
         if address is not None:
-            if not isinstance(address, Integral) or not 0 <= address < 2**63 or address % nbytes:
+            if not isinstance(address, Integral) or not 0 <= int(address) < 2**63 or address % nbytes:
                 raise LayoutError(
                     f"Lane {lane}'s address is {address!r}, but {access} needs 0, {nbytes}, {2 * nbytes}, ..."
                 )

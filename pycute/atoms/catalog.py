@@ -81,6 +81,11 @@ def copy_atom(name: str | CopyAtom, bits: int | None = None) -> CopyAtom:
     >>> print(copy_atom("SM75_U32x4_LDSM_N", 16).layout_tv("D"))
     (32,(2,4)):(2,(1,64))
     """
+    if isinstance(name, str) and (match := re.fullmatch(r"COPY_ATOM<(.+),([^,]+)>", _key(name))):
+        name, named_bits = match[1], ELEMENT_TYPES[type_name(match[2].lower())].bits
+        if bits not in (None, named_bits):
+            raise LayoutError(f"{match[2].lower()} is {named_bits} bits wide, not {bits!r}.")
+        bits = named_bits
     atom = name if isinstance(name, CopyAtom) else _copy_atom_named(name)
     if bits is None:
         return atom
@@ -98,6 +103,11 @@ def _copy_atom_named(name: str) -> CopyAtom:
         key = f"{match[1]}<UINT{ELEMENT_TYPES[type_name(match[2])].bits}_T>"
     if atom := _copy_atoms().get(key):
         return atom
+    if key.startswith(("DEFAULTCOPY", "AUTOVECTORIZINGCOPY", "AUTOCOPYASYNC")):
+        raise LayoutError(
+            f"{name} is no instruction: C++ picks one later. Name a width, as in 'UniversalCopy<uint128_t>'; "
+            "widest_vector tells which are legal."
+        )
     if key in _warp_atoms() or key in _warpgroup_atoms():
         raise LayoutError(f"{name} is an MMA atom, not a copy atom: use mma_atom({name!r}).")
     raise _unknown(name, "copy", (atom.name for atom in _copy_atoms().values()))
@@ -124,7 +134,7 @@ def _shape_pattern(shape: str | Sequence[int | None]) -> Sequence[int | None]:
             r"\(?m?(\d+|[*?_])[xn,](\d+|[*?_])[xk,](\d+|[*?_])\)?", "".join(shape.lower().split())
         ):
             return [int(extent) if extent.isdigit() else None for extent in match.groups()]
-    elif isinstance(shape, Sequence) and len(shape) == 3:
+    elif isinstance(shape, tuple | list) and len(shape) == 3:
         return shape
     raise LayoutError(f"An MMA's shape is (M, N, K) or '16x8x16', with None or * for any extent, not {shape!r}.")
 
@@ -152,7 +162,7 @@ def find_atoms(
         raise LayoutError(f"An atom's kind is 'mma' or 'copy', not {kind!r}.")
     mmas = [*_warp_atoms().values(), *_warpgroup_atoms().values()]
     copies = list(_copy_atoms().values())
-    families = dict.fromkeys(atom.family for atom in [*mmas, *copies])
+    families = dict.fromkeys([*(atom.family for atom in mmas), *(atom.family for atom in copies)])
     if family is not None and family not in families:
         raise LayoutError(f"No family of atoms is named {family!r}. The families are {', '.join(families)}.")
     if dtype is not None:

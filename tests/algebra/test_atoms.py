@@ -131,6 +131,10 @@ def test_names_as_people_paste_them(find, typed, name):
     assert find(typed).name == name
 
 
+def test_pasted_copy_atom_brings_its_element_width():
+    assert copy_atom("Copy_Atom<UniversalCopy<uint128_t>, cute::half_t>{}") == copy_atom("UniversalCopy<uint128_t>", 16)
+
+
 def test_search_by_architecture_type_and_shape():
     def names(*args, **conditions):
         return [atom.name for atom in find_atoms(*args, **conditions)]
@@ -150,6 +154,8 @@ def test_search_by_architecture_type_and_shape():
         (lambda: mma_atom("SM90_64x64x8_F32TF32TF32_SS"), "Did you mean SM90_64x64x8_F32TF32TF32_SS_TN"),
         (lambda: copy_atom("SM75_U32x4_LDMS_N"), "Did you mean SM75_U32x4_LDSM_N"),
         (lambda: mma_atom("SM75_U32x4_LDSM_N"), "use copy_atom"),
+        (lambda: copy_atom("DefaultCopy", 16), "Name a width"),
+        (lambda: copy_atom("Copy_Atom<SM75_U32x4_LDSM_N, half_t>", 8), "16 bits wide, not 8"),
         (lambda: copy_atom("SM61_DP4A"), "use mma_atom"),
         (lambda: mma_atom("x" * 10**6), "at most 256"),
         (lambda: copy_atom("SM75_U16x8_LDSM_T", 32), "tear 32-bit"),

@@ -128,6 +128,12 @@ def test_partition_keeps_subclass_offset_run_time_strides_and_stages():
         assert [evaluate(address, {ld: 40, start: 5, t: 77}) for address in part] == want.tolist()
 
 
+def test_symbols_of_one_name_keep_what_was_declared_of_each():
+    thread = TiledMMA(F16).get_slice(0)
+    even, ragged = (thread.partition_C(Layout((pycute.symbol("M", divisor=d), 8), (8, 1))) for d in (16, 1))
+    assert (str(even.shape[1]), str(ragged.shape[1])) == ("M // 16", "(M + 15) // 16")
+
+
 def test_partitioned_identity_tensor_gives_the_coordinates_of_the_partitioned_data():
     for tiled, operand in (MMAS[2], "C"), (make_tiled_copy(VECTOR, Layout((16, 2), (2, 1)), (1, 8)), "D"):
         thread = tiled.get_slice(21)
