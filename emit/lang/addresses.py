@@ -1,0 +1,110 @@
+"""What can be proved of a tensor's addresses: which elements form vectors, and when one test covers a vector."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import pycute
+from emit.lang.trace import TraceError
+from pycute import ComposedLayout, Layout
+from pycute.expr import Int, Predicate, Var, divisor_of, evaluate, maximum, minimum, var
+from pycute.layout import flat_modes
+from pycute.predicate import FALSE, TRUE
+
+Mask: TypeAlias = Callable[[Int], "Predicate | bool"]
+
+
+def repeats(count: int) -> tuple[Var | None, Int]:
+    """The variable that an instruction repeats over (None for once), and its value."""
+    if count == 1:
+        return None, 0
+    repeat = var("i", 0, count - 1)
+    return repeat, repeat
+
+
+def unswizzled(tensor: pycute.Tensor) -> Layout:
+    return tensor.layout.layout if isinstance(tensor.layout, ComposedLayout) else tensor.layout
+
+
+def leaves(tensor: pycute.Tensor) -> list[tuple[Any, Any]]:
+    """The size and stride of each flat mode, before any swizzle."""
+    return list(flat_modes(unswizzled(tensor)))
+
+
+def contiguous_first(tensor: pycute.Tensor) -> Layout:
+    """An order of the tensor's indices that begins with its longest contiguous run, and otherwise changes nothing."""
+    rest, step = [], 1
+    for size, stride in leaves(tensor):
+        if size > 1:
+            rest.append((size, stride if isinstance(stride, int) else None, step))
+        step *= size
+    run, length = [], 1
+    while mode := next((mode for mode in rest if mode[1] == length), None):
+        rest.remove(mode)
+        run.append(mode)
+        length *= mode[0]
+    modes = run + rest or [(1, 0, 0)]
+    return pycute.coalesce(Layout(tuple(mode[0] for mode in modes), tuple(mode[2] for mode in modes)))
+
+
+def is_vector(tensor: pycute.Tensor, order: Layout, width: int, align: int | None = None) -> bool:
+    """Whether each `width` indices of `order` lie side by side, from a multiple of `align` elements (or `width`)."""
+    count, align = pycute.size(order), align or width
+    if width == 1:
+        return True
+    if count % width or tensor.data.align % min(16, align * tensor.dtype.itemsize):
+        return False
+    _, i = repeats(count // width)
+    v = var("v", 0, width - 1)
+    first = tensor.offset + tensor.layout(order(width * i))
+    return divisor_of(first) % align == 0 and tensor.offset + tensor.layout(order(width * i + v)) - first is v
+
+
+def widest(order: Layout, limit: int, *tensors: pycute.Tensor) -> int:
+    """The most elements, up to `limit` bytes, that form a vector in all of these tensors."""
+    width = max(1, limit // tensors[0].dtype.itemsize)
+    while not all(is_vector(tensor, order, width) for tensor in tensors):
+        width //= 2
+    return width
+
+
+def split_mask(mask: Mask, order: Layout, width: int, i: Int) -> tuple[Predicate, Int] | None:
+    """What a mask says of the `i`-th vector: a test for all of it, and how many of its first elements pass the rest.
+
+    None if the elements that pass need not be the first.
+    """
+    v: Int = var("v", 0, width - 1) if width > 1 else 0
+    condition = mask(order(width * i + v))
+    if not isinstance(condition, Predicate):
+        return (TRUE if condition else FALSE), width
+    if not isinstance(v, Var):
+        return condition, width
+    whole = TRUE
+    count: Int = width
+    for part in condition.args if condition.op == "and" else (condition,):
+        if v not in part.variables:
+            whole &= part
+            continue
+        if part.op not in ("<", ">="):
+            return None
+        room = part.args[1] - part.args[0] + v
+        if not isinstance(room, int) and v in room.variables:
+            return None
+        if divisor_of(room) % width == 0:
+            whole &= evaluate(part, {v: 0})
+        elif part.op == "<":
+            count = minimum(count, maximum(room, 0))
+        else:
+            return None
+    return whole, count
+
+
+def swizzle_span(tensor: pycute.Tensor) -> int:
+    """The bytes in a row of the hardware's swizzle that a shared tensor has: 32, 64 or 128, or 0 for none."""
+    if not isinstance(tensor.layout, ComposedLayout) or not tensor.layout.swizzle.bits:
+        return 0
+    swizzle = tensor.layout.swizzle
+    if swizzle.bits > 3 or tensor.dtype.itemsize << swizzle.base != 16 or swizzle.shift != 3:
+        raise TraceError(f"TMA and wgmma know only the swizzles of pycute.gmma_atom, and {tensor} has another")
+    return int(16 << swizzle.bits)

@@ -1,0 +1,142 @@
+"""Control flow that happens on the GPU. Python's own `for` and `if` happen while tracing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import gcd
+from typing import Any
+
+from emit import ir
+from emit.lang.frames import Snapshot
+from emit.lang.integers import as_condition, as_integer
+from emit.lang.tensor import Tensor
+from emit.lang.trace import TraceError, Tracer, tracer
+from pycute.expr import Int, Predicate, bounds, divisor_of, var, variables
+from pycute.predicate import TRUE
+
+
+def loop(*limits: Any, unroll: int | bool | None = None) -> Iterator[Int]:
+    """`for k in loop(stop)`, `loop(start, stop)` or `loop(start, stop, step)`: `range`, on the GPU.
+
+    The step must be positive. `unroll` is how many passes the compiler should merge; with `True` it merges all, so the
+    limits must be constants, and the index may then pick registers.
+    """
+    if not 1 <= len(limits) <= 3:
+        raise TraceError(f"emit.loop takes a stop, and optionally a start and a step, not {len(limits)} values")
+    state = tracer()
+    given = [as_integer(limit) for limit in limits]
+    start, stop, step = (0, given[0], 1) if len(given) == 1 else (*given, 1)[:3]
+    if bounds(step)[0] < 0 or bounds(step)[1] == 0:
+        raise TraceError(f"the step of an emit.loop must be positive, and {step} may not be")
+    if unroll is True and not all(isinstance(limit, int) for limit in given):
+        raise TraceError(f"a loop can be unrolled fully only if its limits are constants, not {tuple(given)}")
+    lo, hi = bounds(start)[0], bounds(stop)[1] - 1
+    if lo > hi:
+        return
+    index = var("", lo, hi, gcd(divisor_of(start), divisor_of(step)))
+    for limit in given:
+        state.use(limit)
+    statement = ir.Loop(state.line(), index, start, stop, step, unroll)
+    state.add(statement)
+    state.enter(statement.body)
+    state.define(index, statement.line)
+    if unroll is True:
+        state.static.add(index)
+    yield from _once(state, statement, index)
+
+
+def loop_while(condition: Callable[[], Any]) -> Iterator[None]:
+    """`for _ in loop_while(lambda: ...)`: repeat for as long as the condition, worked out anew each time, holds."""
+    if not callable(condition):
+        raise TraceError("emit.loop_while takes a function, so that it can test again: loop_while(lambda: ...)")
+    state = tracer()
+    statement = ir.While(state.line(), TRUE)
+    state.add(statement)
+    state.enter(statement.head)
+    statement.condition = as_condition(condition())
+    state.use(statement.condition)
+    state.blocks[-1] = statement.body
+    yield from _once(state, statement, None)
+
+
+def _once(state: Tracer, statement: ir.Statement, value: Any) -> Iterator[Any]:
+    snapshots = [Snapshot(frame) for frame in state.frames()]
+    try:
+        yield value
+    except GeneratorExit:
+        # Python ignores whatever a closing generator raises, so the next statement raises this.
+        state.failure = TraceError("break and return cannot leave a run-time loop; use emit.loop_while or emit.when")
+        state.failure.place = f"{statement.line}: "  # type: ignore[attr-defined]
+        raise
+    _close(state, snapshots, "loop")
+
+
+def _close(state: Tracer, snapshots: list[Snapshot], kind: str) -> None:
+    state.line()
+    state.leave()
+    for snapshot in snapshots:
+        for name, old in snapshot.changed():
+            if _in_scope(state, old):
+                raise TraceError(
+                    f"the Python variable {name!r} changes inside a run-time {kind}, whose body is traced only once; "
+                    f"keep it in an emit.variable, or update a fragment in place ({name}[:] = ... or {name} += ...)"
+                )
+
+
+def _in_scope(state: Tracer, value: Any) -> bool:
+    parts = [value.data] if isinstance(value, Tensor) else variables(value)
+    return all(part in state.live or part not in state.born for part in parts)
+
+
+class _Branch:
+    def __init__(self, open_block: Callable[[Tracer], list[ir.Statement]]) -> None:
+        self.open_block = open_block
+
+    def __enter__(self) -> None:
+        self.state = tracer()
+        self.state.enter(self.open_block(self.state))
+        self.snapshots = [Snapshot(frame) for frame in self.state.frames()]
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is not None:
+            return
+        if self.snapshots[0].left_early():
+            raise TraceError(
+                "return, break and continue cannot leave an emit.when, since they would skip the code that follows "
+                "for every thread; put that code under emit.otherwise()"
+            )
+        _close(self.state, self.snapshots, "branch")
+
+    def __bool__(self) -> bool:
+        raise TraceError("write `with emit.when(...):`, not `if`")
+
+
+def when(condition: Predicate | Tensor | bool) -> _Branch:
+    """`with when(condition):` runs its body on the threads for which the condition holds."""
+
+    def open_block(state: Tracer) -> list[ir.Statement]:
+        predicate = as_condition(condition)
+        state.use(predicate)
+        statement = ir.If(state.line(), predicate)
+        state.add(statement)
+        return statement.body
+
+    return _Branch(open_block)
+
+
+def otherwise() -> _Branch:
+    """`with otherwise():` is the else of the `when` just before it."""
+
+    def open_block(state: Tracer) -> list[ir.Statement]:
+        last = state.blocks[-1][-1] if state.blocks[-1] else None
+        if not isinstance(last, ir.If) or last.otherwise:
+            raise TraceError("emit.otherwise() must come straight after a `with emit.when(...)` block")
+        return last.otherwise
+
+    return _Branch(open_block)
+
+
+def comment(text: str) -> None:
+    """Put a comment in the emitted CUDA."""
+    state = tracer()
+    state.add(ir.Comment(state.line(), str(text)))

@@ -1,0 +1,179 @@
+"""Copies between global memory, shared memory and registers, by the widest instruction that the layouts allow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pycute
+from emit.isa import memory
+from emit.isa.arithmetic import elementwise
+from emit.lang.addresses import Mask, contiguous_first, is_vector, repeats, split_mask, widest
+from emit.lang.tensor import Tensor, registers
+from emit.lang.trace import TraceError, tracer
+from pycute import Layout, expr
+from pycute.predicate import TRUE
+
+
+def inside(coords: pycute.Tensor, shape: Any) -> Mask:
+    """The `where` of a ragged copy. `coords` is an identity tensor, tiled and partitioned just as the data was."""
+    return lambda i: pycute.elem_less(coords[i], shape)
+
+
+def copy(
+    src: Tensor,
+    dst: Tensor,
+    *,
+    where: Mask | None = None,
+    fill: Any = 0,
+    atom: Any = None,
+    max_bits: int = 128,
+    cache: str | None = None,
+) -> None:
+    """Copy this thread's elements, index by index.
+
+    `where(i)` says whether element `i` exists; see `inside`. One that does not is neither loaded nor stored, except
+    that a copy from memory to registers, or from global to shared memory, puts `fill` in its place unless that is None.
+    `atom`, a copy atom or TiledCopy, is needed only to ask for ldmatrix, stmatrix or cp.async. `cache` is a hint for
+    global memory: "always", "global" (bypass L1) or "streaming".
+    """
+    _check(src, dst, max_bits)
+    atom = getattr(atom, "atom", atom)
+    if atom is not None and atom.family in ("ldmatrix", "stmatrix"):
+        if where is not None:
+            raise TraceError(f"{atom.name} moves whole matrices, so it takes no `where`")
+        return _copy_matrices(src, dst, atom)
+    if atom is not None and atom.family == "cp_async":
+        return copy_async(src, dst, where=where, max_bits=8 * atom.nbytes, cache=atom.cache)
+    limit = max_bits // 8
+    if src.space == dst.space == "registers":
+        if src.data is dst.data:
+            src = src.astype(src.dtype)  # the two views may overlap
+        return _move(src, dst, where)
+    if src.space == "registers":
+        return _transfer(dst, src, True, where, limit, cache)
+    held = dst if dst.space == "registers" else _in_order_of(src)
+    filled = where is not None and fill is not None and (held is dst or (src.space, dst.space) == ("global", "shared"))
+    if filled:
+        held.fill(fill)
+    _transfer(src, held, False, where, limit, cache)
+    if held is not dst:
+        _transfer(dst, held, True, None if filled else where, limit, cache)
+
+
+def copy_async(
+    src: Tensor, dst: Tensor, *, where: Mask | None = None, max_bits: int = 128, cache: str | None = "global"
+) -> None:
+    """Start a copy from global to shared memory with cp.async; elements outside `where` become zero.
+
+    Close a group of copies with `cp_async_commit`, then `cp_async_wait`, and then meet at a barrier. Where cp.async
+    cannot serve (before sm_80, or vectors under 4 bytes), this is an ordinary copy, which the same steps cover.
+    """
+    _check(src, dst, max_bits)
+    if (src.space, dst.space) != ("global", "shared"):
+        raise TraceError(f"cp.async copies from global to shared memory, not from {src.space} to {dst.space}")
+    state, itemsize, order = tracer(), src.dtype.itemsize, contiguous_first(src)
+    width = widest(order, max_bits // 8, src, dst)
+    while width * itemsize >= 4 and state.program.target.sm >= 80:
+        repeat, i = repeats(src.numel // width)
+        if masked := split_mask(where, order, width, i) if where else (TRUE, width):
+            nbytes = expr.where(masked[0], masked[1] * itemsize, 0)
+            partial = expr.bounds(nbytes)[0] < width * itemsize
+            # Only 16-byte copies can bypass L1.
+            instruction = memory.cp_async(src.dtype, width, cache if width * itemsize == 16 else "always", partial)
+            index = order(width * i)
+            return state.issue(instruction, dst.ref(index), src.ref(index), *[nbytes][:partial], repeat=repeat)
+        width //= 2
+    copy(src, dst, where=where, max_bits=max_bits)
+
+
+def cp_async_commit() -> None:
+    """Close a group of `copy_async`s, even an empty one."""
+    if tracer().program.target.sm >= 80:
+        tracer().issue(memory.cp_async_commit())
+
+
+def cp_async_wait(pending: int = 0) -> None:
+    """Wait until at most the `pending` newest groups of this thread's copies are unfinished."""
+    if tracer().program.target.sm >= 80:
+        tracer().issue(memory.cp_async_wait(pending))
+
+
+def _check(src: Any, dst: Any, max_bits: int) -> None:
+    if not isinstance(src, Tensor) or not isinstance(dst, Tensor):
+        raise TraceError(f"a copy is between two tensors of this kernel, not {src!r} and {dst!r}")
+    if src.dtype != dst.dtype:
+        raise TraceError(f"cannot copy {src} to {dst}: the types differ; convert with .astype")
+    if max_bits not in (8, 16, 32, 64, 128):
+        raise TraceError(f"max_bits is a power of two from 8 to 128, not {max_bits!r}")
+
+
+def _same_size(a: Tensor, b: Tensor) -> int:
+    if a.numel != b.numel:
+        raise TraceError(f"cannot copy between {a} and {b}: the sizes differ")
+    return a.numel
+
+
+def _in_order_of(tensor: Tensor) -> Tensor:
+    """New registers in which the tensor's vectors are vectors too."""
+    return registers(tensor.dtype, pycute.right_inverse(contiguous_first(tensor)))
+
+
+def _move(src: Tensor, dst: Tensor, where: Mask | None = None) -> None:
+    repeat, i = repeats(_same_size(src, dst))
+    move = elementwise("move", src.dtype)
+    tracer().issue(move, dst.ref(i), src.ref(i), repeat=repeat, guard=where(i) if where else True)
+
+
+def _transfer(tensor: Tensor, fragment: Tensor, store: bool, where: Mask | None, limit: int, cache: str | None) -> None:
+    """Load or store a fragment. Only the layout in memory limits the vector, since moves between registers are free."""
+    count, order = _same_size(tensor, fragment), contiguous_first(tensor)
+    width = widest(order, limit, tensor)
+    while True:
+        repeat, i = repeats(count // width)
+        if masked := split_mask(where, order, width, i) if where else (TRUE, width):
+            break
+        width //= 2
+    if not is_vector(fragment, order, width):
+        staged = _in_order_of(tensor)
+        if store:
+            _move(fragment, staged, where)
+        _transfer(tensor, staged, store, where, limit, cache)
+        return None if store else _move(staged, fragment, where)
+
+    def issue(width: int, index: expr.Int, repeat: expr.Var | None, guard: Any) -> None:
+        hint = cache if tensor.space == "global" else None
+        instruction = (memory.store if store else memory.load)(tensor.space, tensor.dtype, width, hint)
+        places = tensor.ref(index), fragment.ref(index)
+        tracer().issue(instruction, *(places if store else reversed(places)), repeat=repeat, guard=guard)
+
+    whole, present = masked
+    issue(width, order(width * i), repeat, whole & (present >= width))
+    if where and expr.bounds(present)[0] < width:  # a vector may straddle the edge
+        repeat, j = repeats(count)
+        straddles = split_mask(where, order, width, j // width)
+        assert straddles is not None
+        issue(1, order(j), repeat, TRUE & where(order(j)) & (straddles[1] < width))
+
+
+def _copy_matrices(src: Tensor, dst: Tensor, atom: Any) -> None:
+    loading = atom.family == "ldmatrix"
+    rows, fragment = (src, dst) if loading else (dst, src)
+    if (rows.space, fragment.space) != ("shared", "registers"):
+        raise TraceError(f"{atom.name} is between shared memory and registers, not from {src.space} to {dst.space}")
+    if atom.unit_bits not in (None, 16, 32):
+        raise TraceError(f"{atom.name} shuffles bytes after loading, which no single instruction does")
+    row, values = 16 // src.dtype.itemsize, 4 * atom.matrices // src.dtype.itemsize
+    if rows.numel % row or rows.numel // row * values != fragment.numel:
+        raise TraceError(f"{atom.name} pairs {row} shared elements with {values} in registers, unlike {src} and {dst}")
+    if not is_vector(rows, Layout(rows.numel), row):
+        raise TraceError(f"{atom.name} needs rows of 16 contiguous, aligned bytes, which {rows} does not give")
+    direct = is_vector(fragment, Layout(fragment.numel), values, align=4 // src.dtype.itemsize)
+    held = fragment if direct else registers(src.dtype, fragment.numel)
+    if not direct and not loading:
+        _move(fragment, held)
+    repeat, i = repeats(rows.numel // row)
+    places = held.ref(values * i), rows.ref(row * i)
+    instruction = (memory.ldmatrix if loading else memory.stmatrix)(src.dtype, atom.matrices, atom.transposed)
+    tracer().issue(instruction, *(places if loading else reversed(places)), repeat=repeat)
+    if not direct and loading:
+        _move(held, fragment)

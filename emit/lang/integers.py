@@ -1,0 +1,193 @@
+"""A kernel's integers: where a thread is, named values, and variables that carry state."""
+
+from __future__ import annotations
+
+import operator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from emit import dtypes, ir
+from emit.isa.arithmetic import elementwise
+from emit.isa.warp import shuffle
+from emit.lang.tensor import Tensor, registers
+from emit.lang.trace import Named, TraceError, tracer
+from emit.target import MAX_GRID, Target
+from pycute.expr import Expr, Int, Predicate, bounds, divisor_of, var
+from pycute.predicate import FALSE, TRUE
+
+
+class _Dim3:
+    """One of CUDA's built-in triples, with `.x`, `.y` and `.z`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getitem__(self, axis: int) -> Int:
+        state = tracer()
+        program, name = state.program, f"{self._name}.{'xyz'[axis]}"
+        lo, hi = {
+            "threadIdx": (0, program.block[axis] - 1),
+            "blockDim": (program.block[axis],) * 2,
+            "blockIdx": (0, MAX_GRID[axis] - 1),
+            "gridDim": (1, MAX_GRID[axis]),
+        }[self._name]
+        if lo == hi:
+            return lo
+        if name not in program.builtins:
+            program.builtins[name] = var(name, lo, hi, program.cluster[axis] if self._name == "gridDim" else 1)
+            state.live.add(program.builtins[name])
+        return program.builtins[name]
+
+    @property
+    def x(self) -> Int:
+        return self[0]
+
+    @property
+    def y(self) -> Int:
+        return self[1]
+
+    @property
+    def z(self) -> Int:
+        return self[2]
+
+
+thread_idx, block_dim, block_idx, grid_dim = map(_Dim3, ("threadIdx", "blockDim", "blockIdx", "gridDim"))
+
+
+def current_target() -> Target:
+    """The architecture that the kernel is being traced for."""
+    return tracer().program.target
+
+
+def block_threads() -> int:
+    """How many threads a block has."""
+    return tracer().program.threads
+
+
+def cluster_blocks() -> int:
+    """How many blocks a cluster has."""
+    return prod(tracer().program.cluster)
+
+
+def thread_rank() -> Int:
+    """The thread's number in its block, x fastest."""
+    x, y, _ = tracer().program.block
+    return thread_idx.x + x * (thread_idx.y + y * thread_idx.z)
+
+
+def cluster_rank() -> Int:
+    """The block's number in its cluster, x fastest."""
+    x, y, z = tracer().program.cluster
+    return block_idx.x % x + x * (block_idx.y % y + y * (block_idx.z % z))
+
+
+def lane_idx() -> Int:
+    """The thread's number in its warp."""
+    return thread_rank() % 32
+
+
+def warp_idx() -> Int:
+    """The warp's number in its block. Call it where the whole warp runs.
+
+    It is read from lane 0, which tells the compiler that all lanes agree. Branches on it then never diverge, and what
+    is derived from it stays in the uniform registers that TMA and wgmma take their operands from.
+    """
+    number = thread_rank() // 32
+    if isinstance(number, int) or block_threads() % 32:
+        return number
+    held = registers(dtypes.int32, 1)
+    tracer().issue(shuffle("idx", dtypes.int32), held.ref(), number, 0)
+    return let(held, 0, int(number.hi), name="warp")
+
+
+def let(value: Any, lo: int | None = None, hi: int | None = None, *, divisor: int = 1, name: str = "") -> Int:
+    """Work out an integer once, here. `value` is an integer or one element of an integer tensor.
+
+    `lo`, `hi` (both inclusive) and `divisor` promise what the algebra cannot see, which keeps arithmetic in 32 bits
+    and vectors wide. The simulator checks them.
+    """
+    state = tracer()
+    source: Int | ir.Ref
+    if isinstance(value, Tensor):
+        if value.numel != 1 or value.dtype.kind not in "iub":
+            raise TraceError(f"an index must be one integer, not {value}")
+        source = value.load().ref() if value.space != "registers" else value.ref()
+        limits = (0, 1) if value.dtype.kind == "b" else (np.iinfo(value.dtype).min, np.iinfo(value.dtype).max)
+        known: tuple[Any, Any] = (limits[0], min(limits[1], 2**63 - 1))
+    else:
+        source = as_integer(value)
+        if isinstance(source, int):
+            return source
+        known, divisor = bounds(source), int(np.lcm(divisor, divisor_of(source)))
+    state.use(source)
+    lo, hi = (known[0] if lo is None else max(lo, known[0])), (known[1] if hi is None else min(hi, known[1]))
+    statement = ir.Let(state.line(), var(name, lo, hi, divisor), source)
+    state.add(statement)
+    state.define(statement.var, statement.line)
+    return statement.var
+
+
+def as_integer(value: Any) -> Int:
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, Tensor):
+        return let(value)
+    if isinstance(value, Variable):
+        return value.get()
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TraceError(f"expected an integer, not {value!r}") from None
+
+
+def as_condition(value: Any) -> Predicate:
+    if isinstance(value, Tensor) and value.dtype == dtypes.bool_:
+        value = let(value) != 0
+    if isinstance(value, bool | np.bool_):
+        return TRUE if value else FALSE
+    if not isinstance(value, Predicate):
+        # An integer is refused because ~True is -2, which would count as true.
+        raise TraceError(
+            f"expected a comparison, not {value!r}; to negate one that may be a bool, use emit.logical_not"
+        )
+    return value
+
+
+class Variable(Named):
+    """An integer that can change inside run-time loops and branches. Made by `variable`."""
+
+    def __init__(self, initial: Any, lo: int, hi: int) -> None:
+        self._lo, self._hi = lo, hi
+        self._held = registers(dtypes.int32 if ir.fits_int32(lo) and ir.fits_int32(hi) else dtypes.int64, 1)
+        self.set(initial)
+
+    def get(self) -> Int:
+        """Its value at this point of the kernel."""
+        return let(self._held, self._lo, self._hi)
+
+    def set(self, value: Any) -> None:
+        tracer().issue(elementwise("move", self._held.dtype), self._held.ref(), as_integer(value))
+
+    def advance(self, by: Any = 1) -> Int:
+        """Add to it, and give the value that it had before."""
+        before = self.get()
+        self.set(before + as_integer(by))
+        return before
+
+    def __bool__(self) -> bool:
+        raise TraceError("a variable has no value while tracing; use emit.when(v.get() != 0)")
+
+    def __eq__(self, other: object) -> bool:
+        raise TraceError("compare a variable's value, v.get(), not the variable")
+
+    __hash__ = object.__hash__
+
+    def _adopt(self, name: str) -> None:
+        self._held._adopt(name)
+
+
+def variable(initial: Any = 0, lo: int = 0, hi: int = 2**30) -> Variable:
+    """An integer with `get()`, `set(value)` and `advance(by)`, which promises to stay in `lo..hi`."""
+    return Variable(initial, lo, hi)

@@ -1,0 +1,195 @@
+"""Matrix products of partitioned tensors: FMA, mma.sync and wgmma."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+import pycute
+from emit import dtypes, ir
+from emit.isa import wgmma
+from emit.isa.instruction import Instruction, Operand
+from emit.isa.mma import for_atom
+from emit.lang.addresses import is_vector, repeats, swizzle_span, unswizzled
+from emit.lang.copying import copy
+from emit.lang.maths import bitcast
+from emit.lang.tensor import Tensor, fragment_like, registers
+from emit.lang.trace import TraceError, tracer
+from pycute import Layout
+from pycute.expr import Int, Predicate, bounds, divisor_of
+from pycute.expr import where as choose
+
+_DESCRIPTOR_SWIZZLES = {0: 0, 128: 1, 64: 2, 32: 3}
+
+
+def mma_fragment(tiled_mma: Any, operand: str, shape: Any, *, name: str = "") -> Tensor:
+    """Registers for this thread's part of operand "A" (M, K), "B" (N, K) or "C" (M, N) of that shape."""
+    kind = {"A": tiled_mma.atom.a_type, "B": tiled_mma.atom.b_type, "C": tiled_mma.atom.d_type}.get(operand)
+    layout = tiled_mma.fragment_layout(operand, shape)
+    return registers(_storage(str(kind)), layout, name=name)
+
+
+def mma(
+    tiled_mma: Any, acc: Tensor, a: Tensor, b: Tensor, *, accumulate: Predicate | bool = True, negate: bool = False
+) -> None:
+    """`acc += a * b` for partitions shaped (V, M, N), (V, M, K) and (V, N, K); K may be left out.
+
+    `tiled_mma` is a TiledMMA or an atom. For wgmma, `b` and perhaps `a` are partitions of shared memory, and the
+    product only starts: see `wgmma_fence`. wgmma alone can also overwrite `acc`, where `accumulate` is false, and
+    subtract the product, with `negate`.
+    """
+    atom = getattr(tiled_mma, "atom", tiled_mma)
+    if pycute.rank(acc) != 3 or pycute.rank(a) not in (2, 3) or pycute.rank(b) != pycute.rank(a):
+        raise TraceError(f"mma takes (V, M, N), (V, M, K) and (V, N, K), not {acc}, {a} and {b}")
+    (_, m, n), (_, a_m, *a_k), (_, b_n, *b_k) = ([pycute.size(mode) for mode in unswizzled(x)] for x in (acc, a, b))
+    if (m, n, a_k) != (a_m, b_n, b_k) or acc.space != "registers":
+        raise TraceError(f"{a} times {b} does not fit the accumulator {acc}")
+    for x, kind in ((acc, atom.d_type), (a, atom.a_type), (b, atom.b_type)):
+        # Tensor cores see bits, so an integer of the other sign passes, as it does in CuTe.
+        wanted = _storage(kind)
+        if x.dtype != wanted and not (
+            x.dtype.kind in "iu" and wanted.kind in "iu" and x.dtype.itemsize == wanted.itemsize
+        ):
+            raise TraceError(f"{atom.name} takes {kind}, not {x}")
+    steps = [(a[None, None, k], b[None, None, k]) for k in range(a_k[0])] if a_k else [(a, b)]
+    if atom.family == "wgmma":
+        for k, (a_step, b_step) in enumerate(steps):
+            _wgmma(atom, acc, a_step, b_step, choose(accumulate, 1, 0) if k == 0 else 1, negate)
+        return
+    if accumulate is not True or negate:
+        raise TraceError(f"{atom.name} always adds; clear the accumulator with .fill(0), or negate an operand")
+    instruction = for_atom(atom)
+    d_operand, a_operand, b_operand = instruction.operands.values()
+    held = _packed(acc, d_operand)
+    for a_step, b_step in steps:
+        repeat, i = repeats(m * n)
+        left, right = _packed(a_step, a_operand), _packed(b_step, b_operand)
+        places = held.ref((0, i % m, i // m)), left.ref((0, i % m)), right.ref((0, i // m))
+        tracer().issue(instruction, *places, repeat=repeat)
+    if held is not acc:
+        copy(held if held.dtype == acc.dtype else bitcast(held, acc.dtype), acc)
+
+
+def _storage(kind: str) -> dtypes.DType:
+    return dtypes.as_dtype("float32" if kind == "tfloat32" else kind)
+
+
+def _is_packed(x: Tensor, operand: Operand) -> bool:
+    if pycute.size(unswizzled(x)[0]) != operand.count:
+        raise TraceError(f"the instruction takes {operand.count} values of each thread, unlike mode 0 of {x}")
+    word = max(1, min(operand.count, 4 // x.dtype.itemsize))
+    return x.space == "registers" and is_vector(x, Layout(x.numel), operand.count, align=word)
+
+
+def _packed(x: Tensor, operand: Operand) -> Tensor:
+    """The tensor in registers of the operand's type, with each instruction's values side by side."""
+    if not _is_packed(x, operand):
+        staged = fragment_like(x)
+        copy(x, staged)
+        x = staged
+    return x if x.dtype == operand.dtype else bitcast(x, operand.dtype)
+
+
+def _wgmma(atom: Any, acc: Tensor, a: Tensor, b: Tensor, accumulate: Int, negate: bool) -> None:
+    spaces = ("registers" if atom.a_in_registers else "shared", "shared")
+    if (a.space, b.space) != spaces:
+        raise TraceError(f"{atom.name} takes A from {spaces[0]} and B from shared memory, not {a} and {b}")
+    m, n = (pycute.size(mode) for mode in list(acc.layout)[1:])
+    repeat, i = repeats(m * n)
+    left, a_transposed = (a.ref((0, i % m)), False) if atom.a_in_registers else _describe(a[None, i % m], 64)
+    right, b_transposed = _describe(b[None, i // m], atom.shape_mnk[1])
+    if a.dtype.itemsize != 2 and (a_transposed or b_transposed):
+        raise TraceError(f"wgmma reads {a.dtype} only from K-major tiles")
+    flags = atom.a_in_registers, a_transposed, b_transposed, negate
+    instruction = wgmma.wgmma(atom.shape_mnk[1], acc.dtype, a.dtype, b.dtype, *flags)
+    state = tracer()
+    for x, operand in zip((acc, a), instruction.operands.values(), strict=False):
+        if x.space == "registers":
+            if not _is_packed(x, operand):
+                raise TraceError(f"wgmma works in place, so mode 0 of {x} must be contiguous; see emit.mma_fragment")
+            state.memo.setdefault(_pin_registers, {})[x.data] = None
+    if _pin_registers not in state.finishers:
+        state.finishers.append(_pin_registers)
+    state.issue(instruction, acc.ref((0, i % m, i // m)), left, right, accumulate, repeat=repeat)
+
+
+def _describe(tile: Tensor, rows: int) -> tuple[ir.Matrix, bool]:
+    """The descriptor of one instruction's operand, and whether it is contiguous along M or N."""
+    span, itemsize = swizzle_span(tile), tile.dtype.itemsize
+    start = tile.offset + getattr(tile.layout, "offset", 0)
+    fields = _descriptor_fields(unswizzled(tile), rows, itemsize, span) if tile.numel * itemsize == 32 * rows else None
+    in_pattern = start * itemsize // 128 % max(1, span // 16)
+    if fields is None or divisor_of(start) * itemsize % 16 or bounds(in_pattern) != (0, 0):
+        raise TraceError(f"wgmma cannot read {tile}; lay shared memory out as tile_to_shape(gmma_atom(...), shape)")
+    leading, stride, transposed = fields
+    bits = leading // 16 << 16 | stride // 16 << 32 | _DESCRIPTOR_SWIZZLES[span] << 62
+    return ir.Matrix(ir.Ref(tile.data, start), bits), transposed
+
+
+@functools.lru_cache(maxsize=1024)
+def _descriptor_fields(layout: Layout, rows: int, itemsize: int, span: int) -> tuple[int, int, bool] | None:
+    """Read the two byte strides off a (rows, K) layout, and check that with them the descriptor means that layout."""
+    depth, width = 32 // itemsize, span or 16
+    run = width // itemsize
+
+    def at(r: int, k: int) -> int:
+        return int(layout(r + rows * k)) * itemsize if r < rows and k < depth else 16
+
+    # PTX fixes the strides inside each 8-row core, and takes those between cores from the descriptor.
+    transposed = at(1, 0) == itemsize
+    if transposed:
+        along, across = at(run, 0), at(0, 8)
+        leading, stride = (along, across) if span else (across, along)
+        meant = Layout(((run, -(-rows // run)), (8, -(-depth // 8))), ((itemsize, along), (width, across)))
+    else:
+        leading, stride = at(0, run), at(8, 0)
+        meant = Layout(((8, rows // 8), (run, -(-depth // run))), ((width, stride), (itemsize, leading)))
+    table = meant[0].offsets()[:rows] + meant[1].offsets()[:depth, None]
+    if leading % 16 or stride % 16 or not np.array_equal(table.ravel(), layout.offsets() * itemsize):
+        return None
+    return leading, stride, transposed
+
+
+def wgmma_fence() -> None:
+    """Call before the first wgmma, and after other code has touched its accumulator or its A registers."""
+    tracer().issue(wgmma.wgmma_fence())
+
+
+def wgmma_commit() -> None:
+    """Close a group of wgmmas."""
+    tracer().issue(wgmma.wgmma_commit())
+
+
+def wgmma_wait(pending: int = 0) -> None:
+    """Wait for all but the `pending` newest groups. Until then, leave their registers and shared memory alone."""
+    tracer().issue(wgmma.wgmma_wait(pending))
+
+
+def _pin_registers(program: ir.Program) -> None:
+    """The C compiler takes a wgmma's results as ready at once, and would move their uses across fences and waits.
+
+    So each register that wgmma uses is pinned before every fence, and after every wait, in its scope.
+    """
+    used = tracer().memo[_pin_registers]
+
+    def pins(line: ir.Line, buffers: list[ir.Buffer]) -> list[ir.Statement]:
+        return [ir.Op(line, wgmma.pin_register(buffer.dtype, buffer.size), (ir.Ref(buffer),)) for buffer in buffers]
+
+    def visit(body: list[ir.Statement], buffers: list[ir.Buffer]) -> None:
+        statements = body[:]
+        body.clear()
+        for statement in statements:
+            instruction: Instruction | None = statement.instruction if isinstance(statement, ir.Op) else None
+            if isinstance(statement, ir.Declare) and statement.buffer in used:
+                buffers = [*buffers, statement.buffer]
+            for block in ir.blocks(statement):
+                visit(block, buffers)
+            if instruction is wgmma.wgmma_fence():
+                body += pins(statement.line, buffers)
+            body.append(statement)
+            if instruction and instruction.name.startswith("wgmma_wait"):
+                body += pins(statement.line, buffers)
+
+    visit(program.body, [])

@@ -1,0 +1,238 @@
+"""Runs a kernel's Python function once, on symbolic values, and records the program that it describes."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import inspect
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import pycute
+from emit import ir
+from emit.isa.instruction import Instruction
+from emit.target import MAX_CLUSTER, MAX_THREADS, Target
+from pycute.expr import Expr, Predicate, Undecided, Var, variables
+
+MAX_STATEMENTS = 10**6
+
+_OUR_FILES = (os.path.dirname(__file__) + os.sep, os.path.dirname(pycute.__file__) + os.sep, contextlib.__file__)
+_active: contextvars.ContextVar[Tracer] = contextvars.ContextVar("tracer")
+
+
+class TraceError(TypeError, ValueError):
+    """A kernel asks for something that cannot be compiled. The message starts with the line that asked."""
+
+
+class Named:
+    """Something that takes the name of the first Python variable to hold it, for the emitted CUDA."""
+
+    __slots__ = ()
+
+    def _adopt(self, name: str) -> None:
+        raise AssertionError("each subclass says what the name is for")
+
+
+class Tracer:
+    """The program so far, and which values are in scope at its end."""
+
+    def __init__(self, program: ir.Program, root: FrameType) -> None:
+        self.program, self.root = program, root
+        self.blocks = [program.body]
+        self.scopes: list[list[object]] = [[]]
+        self.live: set[object] = set()
+        self.born: dict[object, ir.Line] = {}
+        self.inputs: dict[ir.Parameter, bool] = {}  # every parameter, and whether the kernel uses it
+        self.static: set[Var] = set()  # constant once loops are unrolled, and so fit to index registers
+        self.finishers: list[Callable[[ir.Program], None]] = []
+        self.memo: dict[object, Any] = {}
+        self.failure: TraceError | None = None  # found where Python would swallow it
+        self.statements = 0
+
+    def frames(self) -> Iterator[FrameType]:
+        """The frames of the kernel's own code, innermost first."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self.root:
+            if not frame.f_code.co_filename.startswith(_OUR_FILES):
+                yield frame
+            frame = frame.f_back
+
+    def line(self) -> ir.Line:
+        """Where the kernel's code stands. This is also when its variables lend their names."""
+        frames = list(self.frames())
+        for frame in reversed(frames):
+            for name, value in frame.f_locals.items():
+                if isinstance(value, Var):
+                    value.name = value.name or name
+                elif isinstance(value, Expr):
+                    self.program.names.setdefault(value, name)
+                elif isinstance(value, Named):
+                    value._adopt(name)
+        innermost = frames[0] if frames else self.root
+        return ir.Line(innermost.f_code.co_filename, innermost.f_lineno)
+
+    def add(self, statement: ir.Statement) -> None:
+        if self.failure:
+            raise self.failure
+        self.statements += 1
+        if self.statements > MAX_STATEMENTS:
+            raise TraceError(
+                f"the kernel passes the limit of {MAX_STATEMENTS} statements; use emit.loop for long loops"
+            )
+        self.blocks[-1].append(statement)
+
+    def define(self, value: Var | ir.Buffer, line: ir.Line) -> None:
+        self.live.add(value)
+        self.scopes[-1].append(value)
+        self.born[value] = line
+
+    def enter(self, block: list[ir.Statement]) -> None:
+        self.blocks.append(block)
+        self.scopes.append([])
+
+    def leave(self) -> None:
+        self.blocks.pop()
+        self.live.difference_update(self.scopes.pop())
+
+    def use(self, argument: Any, repeat: Var | None = None) -> None:
+        """Check that everything in an argument is in scope, and note the parameters among it."""
+        if isinstance(argument, ir.Matrix):
+            argument = argument.start
+        used: list[Any] = []
+        if isinstance(argument, ir.Ref):
+            buffer, argument = argument
+            used.append(buffer)
+            if buffer.space == "registers" and not variables(argument) - {repeat} <= self.static:
+                raise TraceError(
+                    f"{buffer.name or 'a fragment'} is in registers, but its index {argument} is known only at run "
+                    "time; index it with Python integers, or keep it in emit.shared"
+                )
+        elif isinstance(argument, ir.TensorMap):
+            used.append(argument)
+        for value in (*used, *variables(argument)):
+            if value in self.inputs:
+                self.inputs[value] = True
+            elif value not in self.live and value is not repeat:
+                name = value.name or "a value"
+                if value not in self.born:
+                    raise TraceError(f"{name} is not a value of this kernel; pass it as an argument")
+                raise TraceError(
+                    f"{name}, made at {self.born[value]}, is used outside its emit.loop or emit.when; "
+                    "carry it out in an emit.variable or a fragment made beforehand"
+                )
+
+    def issue(
+        self, instruction: Instruction, *arguments: Any, repeat: Var | None = None, guard: Predicate | bool = True
+    ) -> None:
+        """Add an instruction to the program."""
+        if not self.program.target.supports(instruction.since):
+            raise TraceError(f"{instruction.name} needs {instruction.since}, but the target is {self.program.target}")
+        known = guard.known if isinstance(guard, Predicate) else guard
+        if known is False:
+            return
+        line = self.line()
+        for argument in (*arguments, guard):
+            self.use(argument, repeat)
+        for operand, argument in zip(instruction.operands.values(), arguments, strict=True):
+            if "w" in operand.access and operand.kind == "registers" and argument.buffer in self.inputs:
+                raise TraceError(f"the parameter {argument.buffer.name} cannot change; write x = x + y, not x += y")
+        self.add(
+            ir.Op(line, instruction, arguments, repeat, guard if isinstance(guard, Predicate) and not known else None)
+        )
+
+
+def tracer() -> Tracer:
+    """The trace in progress."""
+    try:
+        return _active.get()
+    except LookupError:
+        raise TraceError("this belongs inside a function decorated with @emit.kernel") from None
+
+
+def trace(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    name: str,
+    target: Target,
+    block: tuple[int, int, int],
+    cluster: tuple[int, int, int] = (1, 1, 1),
+    min_blocks: int = 1,
+) -> ir.Program:
+    """Call `function`, with tensors in place of the buffers among its arguments."""
+    # The suffix keeps the C name clear of keywords and of CUDA's own functions.
+    symbol = re.sub(r"[^A-Za-z0-9]+", "_", name).lstrip("_0123456789").removesuffix("kernel").rstrip("_")
+    program = ir.Program(f"{symbol or 'user'}_kernel", target, block, cluster, min_blocks)
+    program.doc = inspect.getdoc(function) or ""
+    _check_shape(program)
+    state = Tracer(program, sys._getframe())
+    token = _active.set(state)
+    try:
+        result = function(*_bind(state, args), **_bind(state, kwargs))
+        if state.failure or len(state.blocks) > 1:
+            raise state.failure or TraceError("the kernel returned from inside an emit.loop")
+        if result is not None:
+            raise TraceError(f"{name} returned a value; a kernel writes its results to its arguments")
+        for finish in state.finishers:
+            finish(program)
+    except (TraceError, Undecided) as error:
+        raise _locate(error) from None
+    finally:
+        _active.reset(token)
+    program.parameters = [parameter for parameter, used in state.inputs.items() if used]
+    return program
+
+
+def _check_shape(program: ir.Program) -> None:
+    if program.threads > MAX_THREADS or program.block[2] > 64:
+        raise TraceError(f"a block has at most {MAX_THREADS} threads, 64 of them along z, not {program.block}")
+    blocks = program.cluster[0] * program.cluster[1] * program.cluster[2]
+    if blocks > MAX_CLUSTER:
+        raise TraceError(f"a cluster has at most {MAX_CLUSTER} blocks, not {program.cluster}")
+    if blocks > 1 and program.target.sm < 90:
+        raise TraceError(f"clusters need sm_90, but the target is {program.target}")
+
+
+def _bind(state: Tracer, value: Any) -> Any:
+    from emit.lang.tensor import Tensor
+
+    if isinstance(value, ir.Buffer):
+        state.inputs.setdefault(value, False)
+        if value.space == "registers":
+            return Tensor(value, pycute.Layout(1))
+        layout = getattr(value.layout, "layout", value.layout)
+        _bind(state, pycute.flatten((layout.shape, layout.stride)))
+        return Tensor(value, value.layout)
+    if isinstance(value, Expr):
+        for unknown in sorted(value.variables, key=lambda v: v.order):
+            state.inputs.setdefault(unknown, False)
+    elif isinstance(value, dict):
+        return {key: _bind(state, item) for key, item in value.items()}
+    elif isinstance(value, tuple | list):
+        items = [_bind(state, item) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return getattr(value, "_make", type(value))(items)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if bound := {key: new for key, new in _bind(state, fields).items() if new is not fields[key]}:
+            return dataclasses.replace(value, **bound)
+    return value
+
+
+def _locate(error: Exception) -> TraceError:
+    message = str(error)
+    if isinstance(error, Undecided):
+        message += (
+            ". Python's if, while, and, or, not, min, max and range act while tracing; on the GPU use emit.when, "
+            "emit.loop_while, &, |, ~, emit.minimum, emit.maximum and emit.loop"
+        )
+    places = [f"{frame.f_code.co_filename}:{number}: " for frame, number in traceback.walk_tb(error.__traceback__)]
+    place = next((place for place in reversed(places) if not place.startswith(_OUR_FILES)), "")
+    return TraceError(getattr(error, "place", place) + message).with_traceback(error.__traceback__)
