@@ -63,6 +63,14 @@ class TiledMMA:
             self, "atom_layout", make_layout(*(ONCE if r is None or size(r) == 1 else r for r in repeats))
         )
         object.__setattr__(self, "permutation", tuple(map(_permutation_mode, _three_modes(permutation, "permutation"))))
+        # Volta's atoms interleave, several to a warp. No layout numbers threads that split that group unevenly.
+        group, reached = complement(self.atom.thr_id).size(), 1
+        for extent, _ in sorted(flat_modes(self.atom_layout), key=lambda mode: mode[1]):
+            reached *= extent
+            if reached % group and group % reached:
+                raise LayoutError(
+                    f"A warp holds {group} of {self.atom.name}, which the layout {self.atom_layout} splits unevenly."
+                )
 
     @cached_property
     def thr_layout_vmnk(self) -> Layout:

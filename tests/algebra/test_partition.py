@@ -212,6 +212,7 @@ def test_equal_by_value():
         (lambda: TiledMMA(F16, (1, 1, 1, 2)), "has 4"),
         (lambda: TiledMMA(F16, (1, 1, 1), (Layout((4, 8), (1, 2)), None, None)), "permutation must give"),
         (lambda: TiledMMA(F16, (var("warps", lo=1), 1, 1)), "constant"),
+        (lambda: TiledMMA("SM70_8x8x4_F32F16F16F32_NT", (3, 1, 1)), "A warp holds 4 .* unevenly"),
         (lambda: MMAS[0].get_slice(128), "0..127"),
         (lambda: MMAS[4].get_slice(8), "0, 1, 2, 3, 4, 5, 6, 7, 16"),
         (lambda: MMAS[0].get_slice(0).partition_A(Layout(64)), r"\(M, K\)"),
