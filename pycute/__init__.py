@@ -8,70 +8,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from pycute.algebra import coalesce, complement, composition, filter, filter_zeros
-from pycute.basis import E, ScaledBasis, make_basis_like
-from pycute.casting import downcast, recast_layout, upcast
-from pycute.compact import make_fragment_like, make_identity_layout, make_layout_like, make_ordered_layout
-from pycute.coordinates import crd2crd, crd2idx, idx2crd
 from pycute.errors import LayoutError
 from pycute.expr import Expr, Predicate, Undecided
-from pycute.int_tuple import (
-    Shape,
-    Stride,
-    ceil_div,
-    compatible,
-    congruent,
-    depth,
-    dice,
-    elem_less,
-    elem_scale,
-    flatten,
-    has_none,
-    inner_product,
-    is_int,
-    is_tuple,
-    make_shape,
-    make_stride,
-    prefix_product,
-    product,
-    product_each,
-    rank,
-    round_up,
-    shape_div,
-    signum,
-    size,
-    slice_,
-    tuple_max,
-    unflatten,
-    weakly_congruent,
-)
-from pycute.inverses import left_inverse, max_common_layout, max_common_vector, nullspace, right_inverse
-from pycute.layout import Layout, LayoutBase, cosize, is_layout, make_layout, slice_and_offset
-from pycute.modes import append, group, prepend, select, take
-from pycute.nvidia_names import share as _share
-from pycute.properties import is_contiguous, is_injective, is_surjective, same_function
-from pycute.swizzle import ComposedLayout, Swizzle, shiftl, shiftr
-from pycute.tensor import Tensor, local_partition, local_tile, make_identity_tensor, make_tensor
-from pycute.tiling import (
-    blocked_product,
-    flat_divide,
-    flat_product,
-    hier_unzip,
-    logical_divide,
-    logical_product,
-    raked_product,
-    tile_to_shape,
-    tiled_divide,
-    tiled_product,
-    zipped_divide,
-    zipped_product,
-)
-from pycute.typing import Integer
 
-_share(globals())
-
-# These load on first use, so that `import pycute` stays quick. Each name is also imported for type checkers, below.
+# Each module loads on first use, so that `import pycute` stays quick. Type checkers see the imports below.
 _LAZY = {
+    "pycute.algebra": ("coalesce", "complement", "composition", "filter", "filter_zeros"),
     "pycute.analysis": (
         "Access",
         "bank_conflicts",
@@ -83,6 +25,51 @@ _LAZY = {
         "widest_vector",
     ),
     "pycute.atoms": ("CopyAtom", "MmaAtom", "copy_atom", "find_atoms", "gmma_atom", "mma_atom", "wgmma_atom"),
+    "pycute.basis": ("E", "ScaledBasis", "make_basis_like"),
+    "pycute.casting": ("downcast", "recast_layout", "upcast"),
+    "pycute.compact": ("make_fragment_like", "make_identity_layout", "make_layout_like", "make_ordered_layout"),
+    "pycute.coordinates": ("crd2crd", "crd2idx", "idx2crd"),
+    "pycute.explanation": ("explain",),
+    "pycute.host": ("copy", "gemm", "recast"),
+    "pycute.int_tuple": (
+        "Shape",
+        "Stride",
+        "ceil_div",
+        "compatible",
+        "congruent",
+        "depth",
+        "dice",
+        "elem_less",
+        "elem_scale",
+        "flatten",
+        "has_none",
+        "inner_product",
+        "is_int",
+        "is_tuple",
+        "make_shape",
+        "make_stride",
+        "prefix_product",
+        "product",
+        "product_each",
+        "rank",
+        "round_up",
+        "shape_div",
+        "signum",
+        "size",
+        "slice_",
+        "tuple_max",
+        "unflatten",
+        "weakly_congruent",
+    ),
+    "pycute.inverses": ("left_inverse", "max_common_layout", "max_common_vector", "nullspace", "right_inverse"),
+    "pycute.layout": ("Layout", "LayoutBase", "cosize", "is_layout", "make_layout", "slice_and_offset"),
+    "pycute.modes": ("append", "group", "prepend", "select", "take"),
+    "pycute.parser": ("parse",),
+    "pycute.pictures": ("Picture", "draw", "show"),
+    "pycute.properties": ("is_contiguous", "is_injective", "is_surjective", "same_function"),
+    "pycute.swizzle": ("ComposedLayout", "Swizzle", "shiftl", "shiftr"),
+    "pycute.symbolic": ("symbol",),
+    "pycute.tensor": ("Tensor", "local_partition", "local_tile", "make_identity_tensor", "make_tensor"),
     "pycute.tiled_copy": (
         "ThrCopy",
         "TiledCopy",
@@ -95,14 +82,25 @@ _LAZY = {
         "make_tiled_copy_S",
     ),
     "pycute.tiled_mma": ("ThrMMA", "TiledMMA", "make_tiled_mma"),
-    "pycute.explanation": ("explain",),
-    "pycute.parser": ("parse",),
-    "pycute.pictures": ("Picture", "draw", "show"),
-    "pycute.host": ("copy", "gemm", "recast"),
-    "pycute.symbolic": ("symbol",),
+    "pycute.tiling": (
+        "blocked_product",
+        "flat_divide",
+        "flat_product",
+        "hier_unzip",
+        "logical_divide",
+        "logical_product",
+        "raked_product",
+        "tile_to_shape",
+        "tiled_divide",
+        "tiled_product",
+        "zipped_divide",
+        "zipped_product",
+    ),
+    "pycute.typing": ("Integer",),
 }
 
 if TYPE_CHECKING:
+    from pycute.algebra import coalesce, complement, composition, filter, filter_zeros
     from pycute.analysis import (
         Access,
         bank_conflicts,
@@ -114,11 +112,51 @@ if TYPE_CHECKING:
         widest_vector,
     )
     from pycute.atoms import CopyAtom, MmaAtom, copy_atom, find_atoms, gmma_atom, mma_atom, wgmma_atom
+    from pycute.basis import E, ScaledBasis, make_basis_like
+    from pycute.casting import downcast, recast_layout, upcast
+    from pycute.compact import make_fragment_like, make_identity_layout, make_layout_like, make_ordered_layout
+    from pycute.coordinates import crd2crd, crd2idx, idx2crd
     from pycute.explanation import explain
     from pycute.host import copy, gemm, recast
+    from pycute.int_tuple import (
+        Shape,
+        Stride,
+        ceil_div,
+        compatible,
+        congruent,
+        depth,
+        dice,
+        elem_less,
+        elem_scale,
+        flatten,
+        has_none,
+        inner_product,
+        is_int,
+        is_tuple,
+        make_shape,
+        make_stride,
+        prefix_product,
+        product,
+        product_each,
+        rank,
+        round_up,
+        shape_div,
+        signum,
+        size,
+        slice_,
+        tuple_max,
+        unflatten,
+        weakly_congruent,
+    )
+    from pycute.inverses import left_inverse, max_common_layout, max_common_vector, nullspace, right_inverse
+    from pycute.layout import Layout, LayoutBase, cosize, is_layout, make_layout, slice_and_offset
+    from pycute.modes import append, group, prepend, select, take
     from pycute.parser import parse
     from pycute.pictures import Picture, draw, show
+    from pycute.properties import is_contiguous, is_injective, is_surjective, same_function
+    from pycute.swizzle import ComposedLayout, Swizzle, shiftl, shiftr
     from pycute.symbolic import symbol
+    from pycute.tensor import Tensor, local_partition, local_tile, make_identity_tensor, make_tensor
     from pycute.tiled_copy import (
         ThrCopy,
         TiledCopy,
@@ -131,12 +169,29 @@ if TYPE_CHECKING:
         make_tiled_copy_S,
     )
     from pycute.tiled_mma import ThrMMA, TiledMMA, make_tiled_mma
+    from pycute.tiling import (
+        blocked_product,
+        flat_divide,
+        flat_product,
+        hier_unzip,
+        logical_divide,
+        logical_product,
+        raked_product,
+        tile_to_shape,
+        tiled_divide,
+        tiled_product,
+        zipped_divide,
+        zipped_product,
+    )
+    from pycute.typing import Integer
 else:
 
     def __getattr__(name):
         for module, names in _LAZY.items():
             if name in names:
                 return globals().setdefault(name, getattr(import_module(module), name))
+        if f"pycute.{name}" in _LAZY:
+            return import_module(f"pycute.{name}")
         raise AttributeError(f"module 'pycute' has no attribute {name!r}")
 
     def __dir__():

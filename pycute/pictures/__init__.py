@@ -1,0 +1,122 @@
+"""Pictures of layouts, for a terminal, a notebook, a web page or a paper."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pycute.errors import LayoutError
+from pycute.parser import as_parsed
+from pycute.pictures.model import Figure
+from pycute.pictures.subjects import figure_of
+from pycute.pictures.svg import to_svg
+from pycute.pictures.terminal import print_figure, to_text
+from pycute.pictures.tikz import to_tikz
+
+
+class Picture:
+    """What `draw` returns. A notebook shows it as SVG, and the REPL as plain text."""
+
+    def __init__(self, figure: Figure) -> None:
+        self._figure = figure
+
+    def text(self, width: int | None = None) -> str:
+        """Plain text, folded to `width` columns if that is given."""
+        return to_text(self._figure, width)
+
+    def svg(self) -> str:
+        """An SVG document that reads on light and dark pages."""
+        return to_svg(self._figure)
+
+    def tikz(self) -> str:
+        """A LaTeX document that holds one `tikzpicture`."""
+        return to_tikz(self._figure)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.svg`, `.tex` or `.txt` file, whole or not at all."""
+        target = Path(path)
+        render = {".svg": self.svg, ".tex": self.tikz, ".txt": lambda: self.text() + "\n"}.get(target.suffix.lower())
+        if render is None:
+            raise LayoutError(f"cannot save {target}: a picture's name ends in .svg, .tex (TikZ) or .txt")
+        content = render()
+        partial = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            partial.write_text(content, encoding="utf-8")
+            partial.replace(target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(target)) from None
+        finally:
+            if partial.exists():
+                partial.unlink()
+
+    def show(self) -> None:
+        """Display the picture: as SVG in a notebook, in colour on a terminal, and as plain text otherwise."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if hasattr(shell, "kernel"):
+            sys.modules["IPython.display"].display(self)
+        else:
+            print_figure(self._figure)
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_svg_(self) -> str:
+        return self.svg()
+
+
+def draw(
+    x: Any,
+    *,
+    color_by: str | None = None,
+    over: Any = None,
+    bits: int | None = None,
+    operand: str | None = None,
+    title: str | None = None,
+) -> Picture:
+    """A picture of a layout (or its text), swizzle, tensor, atom, TiledMMA or TiledCopy.
+
+    `color_by` is "offset", "thread", "warp" or "bank"; banks need `bits`, an element's width, unless `x` knows it.
+    `over` is a shape or a memory layout: `x` is then taken to map (thread, value) into it, and each cell shows its
+    owners. `operand` picks one of an MMA's "A", "B" and "C", or of a copy's "S" and "D".
+
+    >>> draw("(2,(2,3)):(2,(1,4))")
+    (2,(2,3)):(2,(1,4))
+         0        1        2
+         0   1    0   1    0   1
+         0   1    2   3    4   5
+      ┼────────╂────────╂────────
+    0 │  0   1 ┃  4   5 ┃  8   9
+    1 │  2   3 ┃  6   7 ┃ 10  11
+    >>> draw("(2,2):(2,1)", over=(1, 4))
+    (2,2):(2,1) over (1,4)
+            0      1      2      3
+      ┼────────────────────────────
+    0 │ T0:V0  T0:V1  T1:V0  T1:V1
+    T is a thread, V its value
+    """
+    figure = figure_of(as_parsed(x), color_by, as_parsed(over), bits, operand)
+    return Picture(figure if title is None else replace(figure, title=str(title)))
+
+
+def show(
+    x: Any,
+    *,
+    color_by: str | None = None,
+    over: Any = None,
+    bits: int | None = None,
+    operand: str | None = None,
+    title: str | None = None,
+) -> None:
+    """Display what `draw` draws: as SVG in a notebook, in colour on a terminal, and as plain text otherwise."""
+    draw(x, color_by=color_by, over=over, bits=bits, operand=operand, title=title).show()
+
+
+def notebook_svg(x: Any) -> str | None:
+    """For `_repr_svg_`: None, which makes a notebook print the text instead, if `x` is symbolic or too large."""
+    try:
+        return draw(x).svg()
+    except (LayoutError, IndexError):
+        return None
