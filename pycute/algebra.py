@@ -21,7 +21,7 @@ from pycute.layout import (
     lifted,
     not_a_layout,
 )
-from pycute.proofs import HOW_TO_DECLARE, Facts, ceil_quotient, quotient, same
+from pycute.proofs import HOW_TO_DECLARE, Facts, ceil_quotient, divisibility, quotient, same
 from pycute.swizzle import ComposedLayout, Swizzle
 from pycute.typing import IntTuple, Mode, Tiler
 
@@ -179,13 +179,15 @@ def complement_modes(layout: Layout, extents: Sequence[Any]) -> tuple[list[Mode]
     for size, stride in modes:
         if type(stride) is type(end) is int:
             gap = stride // end
-            exact = exact and gap * end == stride
+            if gap * end != stride:
+                exact = False
+                _require_no_vanishing(modes)
             if gap == 0:
                 return _beside_overlap(layout, modes, product(tuple(extents))), False
         else:
             gap = quotient(stride, end)
             if gap is None:
-                raise Refusal(f"Divisibility: ({stride}) % ({end}) == 0 is not known. {HOW_TO_DECLARE}")
+                raise Refusal(f"Divisibility: {divisibility(stride, end)} is not known. {HOW_TO_DECLARE}")
         if type(gap) is not int or gap > 1:
             found.append((gap, end))
         end = size * stride
@@ -239,6 +241,13 @@ def _ascending(layout: Layout) -> tuple[list[Mode], Any]:
             raise Refusal(f"The order of the strides {strides} is not known. {HOW_TO_DECLARE}")
         ordered.append(pending.pop(lowest[0]))
     return ordered, backward
+
+
+def _require_no_vanishing(modes: list[Mode]) -> None:
+    """Were a leaf's size 1, the other strides might divide one another, and the complement would have to be tighter."""
+    for size, _ in modes:
+        if type(size) is not int and not Facts([size]).at_least(size, 2):
+            raise Refusal(f"Its strides do not nest, so the result depends on whether {size} is 1. {HOW_TO_DECLARE}")
 
 
 def _beside_overlap(layout: Layout, modes: list[Mode], total: Any) -> list[Mode]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pycute.errors import LayoutError
 from pycute.int_tuple import unflatten
 from pycute.layout import Layout, has_basis, not_a_layout
-from pycute.proofs import HOW_TO_DECLARE, Facts, ceil_quotient, quotient, same
+from pycute.proofs import HOW_TO_DECLARE, Facts, ceil_quotient, divisibility, quotient, same
 from pycute.swizzle import ComposedLayout, Swizzle
 from pycute.typing import Mode, as_constant
 
@@ -64,7 +64,7 @@ def upcast(x: Castable, factor: int) -> Castable:
         if wide is not None:
             modes.append((size, wide))
         elif type(stride) is not int:
-            raise _refusal("upcast", x, factor, f"({stride}) % {factor} == 0 is not known. {HOW_TO_DECLARE}")
+            raise _refusal("upcast", x, factor, f"{divisibility(stride, factor)} is not known. {HOW_TO_DECLARE}")
         elif factor % stride and not same(size, 1):
             raise _refusal("upcast", x, factor, f"Divisibility: neither of {stride} and {factor} divides the other.")
         else:

@@ -17,7 +17,7 @@ from pycute.coordinates import digits, merged_open
 from pycute.errors import LayoutError
 from pycute.int_tuple import leaves, product, text, unflatten
 from pycute.layout import Layout, assemble, has_basis
-from pycute.proofs import HOW_TO_DECLARE, Facts, ceil_quotient, quotient, same
+from pycute.proofs import HOW_TO_DECLARE, Facts, ceil_quotient, divisibility, quotient, same
 from pycute.typing import IntTuple, Mode
 
 MAX_STEPS = 1 << 18
@@ -152,7 +152,8 @@ class _Walk:
     """Evaluates A at a bounded number of points. For x >= 0, A(x + period) - A(x) is the same everywhere."""
 
     def __init__(self, outer: list[Mode], last: Any) -> None:
-        self.outer, self.last = outer, last
+        self.outer: list[tuple[int, Any]] = outer
+        self.last = last
         self.period: int = product([size for size, _ in outer])
         self.steps = count()
         known = all(type(getattr(d, "scale", d)) is int for d in (last, *(d for _, d in outer)))
@@ -187,7 +188,7 @@ class _Walk:
 
     def _linear_run(self, size: int, stride: int) -> int:
         step, stride = _as_stride(self.at(abs(stride))), abs(stride)
-        boundaries = [product([s for s, _ in self.outer[: k + 1]]) for k in range(len(self.outer))]
+        boundaries: list[int] = [product([s for s, _ in self.outer[: k + 1]]) for k in range(len(self.outer))]
         rests = [(boundary, stride % boundary) for boundary in boundaries if stride % boundary]
         i = 0
         while rests and i < min(size, self.period):
@@ -237,10 +238,10 @@ class _Walk:
 
     def _signs_apart(self, pieces: list[Mode]) -> bool:
         """Whether strides of both signs all stay inside one leaf of A, where it is linear."""
-        below = 1
+        below: int = 1
         for extent, _ in self.outer:
             if any(stride % (below * extent) for _, stride in pieces):
-                reaches = [(size - 1) * stride for size, stride in pieces]
+                reaches: list[int] = [(size - 1) * stride for size, stride in pieces]
                 return max(sum(r for r in reaches if r > 0), -sum(r for r in reaches if r < 0)) < below * extent
             below *= extent
         return True
@@ -280,7 +281,10 @@ def _split_symbolic(outer: list[Mode], last: Any, inner: Sequence[Mode]) -> list
             length = quotient(extent, stride)
             rest = None if length is None else quotient(size, length)
             if rest is None or not same(value, 0):
-                need = f"{extent} % ({stride}) == 0" if length is None else f"({size}) % ({length}) == 0"
+                if length is not None and type(size) is not int:
+                    need = divisibility(size, length)
+                else:
+                    need = divisibility(extent, stride if length is None else size * stride)
                 raise Refusal(
                     f"Divisibility: B's leaf {size}:{stride} meets A's leaf {extent}:{step}, which needs {need} "
                     f"or {(size - 1) * stride} < {extent}, and neither is known.\n  {HOW_TO_DECLARE}"

@@ -16,7 +16,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from math import gcd, inf
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 Int: TypeAlias = "int | Expr"
@@ -26,6 +26,7 @@ Term: TypeAlias = "tuple[Monomial, int]"
 
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
 _serials = itertools.count()
+_Result = TypeVar("_Result")
 
 
 class Expr:
@@ -67,7 +68,7 @@ class Expr:
     def __pow__(self, power: int) -> Int:
         if operator.index(power) < 0:
             raise ValueError(f"({self}) ** {power} is not an integer")
-        return _product([self] * power)
+        return _product([self] * power)  # type: ignore[no-any-return]
 
     def __divmod__(self, other: Int) -> tuple[Int, Int]:
         return self // other, self % other
@@ -227,6 +228,12 @@ def var(name: str, lo: Bound = 0, hi: Bound = inf, divisor: int = 1, origin: Any
     return Var(name, lo, hi, divisor, origin)
 
 
+def named(name: str) -> Var:
+    """The variable that `sympy.Symbol(name)` stands for, without importing sympy. It may be any integer."""
+    found: Var = _interned.setdefault(name, Var(name, -inf, inf, 1, name))
+    return found
+
+
 def bounds(x: Int) -> tuple[Bound, Bound]:
     """The least and greatest value that `x` might take."""
     return (x.lo, x.hi) if isinstance(x, Expr) else (x, x)
@@ -354,7 +361,7 @@ def structure(x: Any) -> object:
         return frozenset(Counter(terms).items()), x.constant
     if isinstance(x, Call | predicate.Predicate):
         args = tuple(map(structure, x.args))
-        return x.op, frozenset(args) if x.op in ("min", "max", "^", "|", "&") else args
+        return x.op, frozenset(args) if x.op in ("min", "max", "^", "|", "&", "and", "or") else args
     return x
 
 
@@ -404,12 +411,12 @@ def term_divisor(term: Term) -> int:
     return divisor
 
 
-def _apply(rule: Callable[[Int, Int], Any], a: Any, b: Any) -> Any:
+def _apply(rule: Callable[[Int, Int], _Result], a: Any, b: Any) -> _Result:
     try:
         a, b = (x if isinstance(x, Expr) else operator.index(x) for x in (a, b))
     except TypeError:
         if not any(hasattr(x, "is_Symbol") for x in (a, b)):
-            return NotImplemented
+            return NotImplemented  # type: ignore[no-any-return]
         from pycute.symbolic import from_sympy
 
         a, b = (x if isinstance(x, Expr) else from_sympy(x) for x in (a, b))

@@ -16,8 +16,20 @@ from pycute.layout import Layout
 from pycute.properties import is_injective
 from pycute.tensor import Tensor
 
+_DLPACK_CPU = 1
+
+
+def _on_device(data: Any) -> bool:
+    if hasattr(data, "__dlpack_device__"):
+        return bool(data.__dlpack_device__()[0] != _DLPACK_CPU)
+    return hasattr(data, "__cuda_array_interface__")
+
 
 def viewed(data: Any, layout: Any) -> Tensor:
+    if _on_device(data):
+        if layout is None:
+            raise LayoutError(f"make_tensor needs a layout for the {type(data).__name__}, which is on a device")
+        return Tensor(data, layout)
     array = np.asarray(data)
     if array.dtype.kind in "SU" or (array.dtype.kind == "O" and not isinstance(data, np.ndarray)):
         raise LayoutTypeError(f"make_tensor needs an array, but got the {type(data).__name__} {data!r}")

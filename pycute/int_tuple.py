@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pycute import expr
 from pycute.basis import ScaledBasis
 from pycute.errors import LayoutError, LayoutTypeError
+from pycute.nvidia_names import forwarder
 from pycute.proofs import HOW_TO_DECLARE, ceil_quotient, quotient, same
 from pycute.typing import Coord, Integer, IntTuple, as_integer, is_sympy
 
@@ -363,3 +364,7 @@ def _chosen(coord: Coord, target: IntTuple, kept: bool) -> tuple[Any, ...]:
     if isinstance(coord, tuple):
         return tuple(mode for c, t in paired(coord, wrap(target)) for mode in _chosen(c, t, kept))
     return (target,) if keeps(coord) == kept else ()
+
+
+if not TYPE_CHECKING:
+    __getattr__ = forwarder(__name__)

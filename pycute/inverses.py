@@ -152,12 +152,15 @@ def left_inverse(layout: Any) -> Any:
     overlaps = False
     for stride, size, step in moving:
         if stride < 0 or stride % below:
-            return _searched_left_inverse(layout, None)
+            why = "Divisibility: its strides, in rising order, must have one sign and each divide the next."
+            raise _refusal("left_inverse", layout, why)
         overlaps = overlaps or stride // below < size_below
         modes.append((stride // below, step_below))
         below, size_below, step_below = stride, size, step
     inverse = from_modes(merged([*modes, (size_below, step_below)]), True)
-    return _searched_left_inverse(layout, inverse) if overlaps else inverse
+    if overlaps:
+        _check_left_inverse(layout, inverse)
+    return inverse
 
 
 def _symbolic_left_inverse(layout: Layout, pending: list[Leaf]) -> Layout:
@@ -176,25 +179,17 @@ def _symbolic_left_inverse(layout: Layout, pending: list[Leaf]) -> Layout:
     return from_modes(merged([*modes, (size_below, step_below)]))
 
 
-def _searched_left_inverse(layout: Layout, candidate: Layout | None) -> Layout:
-    """Where the strides overlap or do not divide one another, each candidate is checked at every offset."""
-    if layout.size() > MAX_SEARCH:
-        raise _refusal("left_inverse", layout, f"Its strides do not nest, and the limit of a search is {MAX_SEARCH}.")
-    table = layout.offsets()
-    why = "Divisibility: its strides, in rising order, must have one sign and each divide the next."
-    for inverse in (candidate, _by_rounded_strides(layout)):
-        if inverse is not None:
-            wrong = layout(inverse(table)) != table
-            if not wrong.any():
-                return inverse
-            if inverse is candidate:
-                x = int(table[wrong.argmax()])
-                why = f"Overlap: the inverse would be R = {inverse}, but A(R({x})) = {layout(inverse(x))}."
-    raise _refusal("left_inverse", layout, why)
-
-
-def _by_rounded_strides(layout: Layout) -> Layout | None:
-    return None
+def _check_left_inverse(layout: Layout, inverse: Layout) -> None:
+    """Overlapping leaves carry into one another, so the law is checked at every offset."""
+    moving = from_modes([mode for mode in layout._modes if mode[1]])
+    if moving.size() > MAX_SEARCH:
+        raise _refusal("left_inverse", layout, f"Its leaves overlap, and the limit of a search is {MAX_SEARCH}.")
+    table = moving.offsets()
+    wrong = layout(inverse(table)) != table
+    if wrong.any():
+        x = int(table[wrong.argmax()])
+        why = f"Overlap: the inverse would be R = {inverse}, but A(R({x})) = {layout(inverse(x))}."
+        raise _refusal("left_inverse", layout, why)
 
 
 def nullspace(layout: Layout) -> Layout:

@@ -26,6 +26,7 @@ from pycute.int_tuple import (
     unflatten,
     wrap,
 )
+from pycute.nvidia_names import forwarder
 from pycute.proofs import Facts, same
 from pycute.typing import Coord, IntTuple, Mode
 
@@ -166,6 +167,9 @@ class Layout(LayoutBase):
         except IndexError:
             raise IndexError(f"{self} has no mode {mode}: its rank is {len(self)}") from None
 
+    def __len__(self) -> int:
+        return len(self._shape) if type(self._shape) is tuple else 1
+
     def size(self) -> Any:
         total = 1
         for size, _ in self._modes:
@@ -205,6 +209,11 @@ class Layout(LayoutBase):
     def __hash__(self) -> int:
         return hash(self._key())
 
+    def _sympy_(self) -> Any:
+        from sympy import sympify
+
+        return sympify((self._shape, self._stride))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Layout, (self._shape, self._stride)
 
@@ -240,7 +249,8 @@ def _int_offset(coord: Any, shape: IntTuple, stride: IntTuple) -> int | None:
     if type(coord) is not tuple or type(shape) is not tuple or len(coord) != len(shape):
         return None
     total = 0
-    for c, s, d in zip(coord, shape, stride):  # noqa: B905
+    for i, c in enumerate(coord):
+        s, d = shape[i], stride[i]
         if type(c) is not int:
             inner = _int_offset(c, s, d)
             if inner is None:
@@ -251,8 +261,10 @@ def _int_offset(coord: Any, shape: IntTuple, stride: IntTuple) -> int | None:
         elif c < 0:
             return None
         else:
+            if tuple in map(type, s):
+                s, d = leaves(s), leaves(d)
             size = step = 0
-            for size, step in zip(leaves(s), leaves(d)):  # noqa: B905
+            for size, step in zip(s, d):  # noqa: B905
                 total += c % size * step
                 c //= size
             total += c * size * step
@@ -278,8 +290,8 @@ _blank = object.__new__
 
 def assemble(shape: IntTuple, stride: IntTuple, modes: Sequence[Mode], static: bool) -> Layout:
     """A layout from parts that the algebra made, unchecked. `static` may be False when it is not known."""
-    if len(modes) > MAX_LEAVES:
-        raise LayoutError(f"the result would have {len(modes)} leaves, more than the limit of {MAX_LEAVES}")
+    if len(modes) > MAX_DEPTH:  # the algebra nests more deeply only by adding leaves
+        checked(shape, as_size)
     layout = _blank(Layout)
     layout._shape = shape
     layout._stride = stride
@@ -292,17 +304,19 @@ def from_trees(shape: IntTuple, stride: IntTuple) -> Layout:
     """A layout from a shape and a stride that are known to be well formed."""
     if type(shape) is not tuple:
         return assemble(shape, stride, ((shape, stride),), False)
-    return assemble(shape, stride, list(zip(leaves(shape), leaves(stride))), False)  # noqa: B905
+    modes: list[Mode] = []
+    if _gather_ints(shape, stride, modes, 0):
+        return assemble(shape, stride, modes, True)
+    return Layout(shape, stride)
 
 
 def from_modes(modes: Sequence[Mode], static: bool = False) -> Layout:
     """The flat layout of these leaves: bare if there is one, and `1:0` if there is none."""
     if len(modes) > 1:
         shape, stride = zip(*modes)  # noqa: B905
-    else:
-        modes = modes or ((1, 0),)
-        shape, stride = modes[0]
-    return assemble(shape, stride, modes, static)
+        return assemble(shape, stride, modes, static)
+    size, step = mode = modes[0] if modes else (1, 0)
+    return assemble(size, step, (mode,), static)
 
 
 def joined(layouts: Iterable[Layout]) -> Layout:
@@ -398,3 +412,7 @@ def slice_and_offset(crd: Coord, layout: Any) -> tuple[Any, Any]:
         return layout, 0
     offset = layout._offset(crd)
     return from_trees(slice_(crd, layout._shape), slice_(crd, layout._stride)), offset
+
+
+if not TYPE_CHECKING:
+    __getattr__ = forwarder(__name__)

@@ -61,6 +61,11 @@ def ceil_quotient(a: Any, b: Any) -> Any:
     return expr.ceil_div(a, b) if exact is None else exact
 
 
+def divisibility(a: Any, b: Any) -> str:
+    """The condition that `b` divides `a`, as text."""
+    return " % ".join(str(x) if isinstance(x, int | Var) else f"({x})" for x in (a, b)) + " == 0"
+
+
 class Facts:
     """Proves inequalities, given that each of `sizes` is at least 1."""
 

@@ -26,7 +26,7 @@ def _undecided(question: str) -> LayoutError:
 def _layout(name: str, x: Any) -> Any:
     """A tensor's layout, without a swizzle that does nothing."""
     plain = plain_layout(name, x)
-    layout = x if isinstance(x, LayoutBase) else x.layout
+    layout: Any = x if isinstance(x, LayoutBase) else x.layout
     idle = isinstance(layout, ComposedLayout) and isinstance(layout.swizzle, Swizzle) and not layout.swizzle.bits
     return plain if idle and same(layout.offset, 0) else layout
 

@@ -105,6 +105,10 @@ def rejoin(terms: list[expr.Term], constant: int) -> expr.Int | None:
         if atom.op == "//" and factor % d == 0 and expr.divisor_of(x) % d == 0:
             del factors[monomial]
             return expr.polynomial(factors.items(), constant) + factor // d * x  # type: ignore[no-any-return]
+        if atom.op == "%" and not x.constant and all(factors.get(m) == -factor * f for m, f in x.terms):
+            del factors[monomial]  # x - x % d is a multiple of d, which this spelling would hide
+            others = expr.polynomial([*factors.items(), *((m, factor * f) for m, f in x.terms)], constant)
+            return others - factor * d * (x // d)  # type: ignore[no-any-return]
         if atom.op == "%" and factor * d in factors.values():
             quotient = x // d
             for other, scale in terms:

@@ -9,6 +9,7 @@ from pycute.errors import LayoutError
 from pycute.expr import Expr, structure
 from pycute.int_tuple import as_index, has_none
 from pycute.layout import Layout, LayoutBase, has_basis, not_a_layout, slice_and_offset
+from pycute.nvidia_names import forwarder
 from pycute.typing import Coord, IntTuple, as_constant, as_integer
 
 if TYPE_CHECKING:
@@ -75,7 +76,8 @@ class Swizzle:
         # Division and remainder simplify where masks would not.
         target, source = 1 << (self._base - min(self._shift, 0)), 1 << (self._base + max(self._shift, 0))
         field, key = x // target % (1 << self._bits), x // source % (1 << self._bits)
-        return x + ((field ^ key) - field) * target
+        block = target << self._bits
+        return x // block * block + (field ^ key) * target + x % target if self._bits else x
 
     def size(self) -> int:
         """The period: the swizzle permutes each aligned run of this many offsets."""
@@ -99,29 +101,37 @@ class Swizzle:
 
 
 class Chain:
-    """`outer(offset + inner(x))`: what stands in a swizzle's place when one composed layout is put inside another."""
+    """`f(offset + g(...))`, from the parts f, offset, g, ...: the outer function of a nest of composed layouts."""
 
-    __slots__ = ("_parts",)
+    __slots__ = ("parts",)
 
-    def __init__(self, outer: Any, offset: Any, inner: Any) -> None:
-        self._parts = outer, offset, inner
+    def __init__(self, *parts: Any) -> None:
+        self.parts: tuple[Any, ...] = tuple(x for part in parts for x in _parts(part))
 
     def __call__(self, x: Any) -> Any:
-        outer, offset, inner = self._parts
-        return outer(offset + inner(x))
+        x = self.parts[-1](x)
+        for offset, function in zip(self.parts[-2::-2], self.parts[-3::-2], strict=True):
+            x = function(offset + x)
+        return x
 
     def __eq__(self, other: object) -> bool:
-        return _key(*self._parts) == _key(*other._parts) if isinstance(other, Chain) else NotImplemented
+        return _key(self) == _key(other) if isinstance(other, Chain) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(_key(*self._parts))
+        return hash(_key(self))
 
     def __repr__(self) -> str:
-        return " o ".join(map(str, self._parts))
+        return " o ".join(map(str, self.parts))
 
 
-def _key(outer: Any, offset: Any, inner: Any) -> object:
-    return outer, structure(offset), inner
+def _parts(x: Any) -> tuple[Any, ...]:
+    if isinstance(x, ComposedLayout):
+        return *_parts(x.swizzle), x.offset, x.layout
+    return x.parts if isinstance(x, Chain) else (x,)
+
+
+def _key(x: Any) -> object:
+    return tuple(map(structure, _parts(x)))
 
 
 class ComposedLayout(LayoutBase):
@@ -134,11 +144,16 @@ class ComposedLayout(LayoutBase):
     """
 
     __slots__ = ("_layout", "_offset", "_swizzle")
+    _swizzle: Any
+    _offset: Any
+    _layout: Layout
 
     def __init__(self, swizzle: Any, offset: Any, layout: Layout | ComposedLayout | Swizzle) -> None:
         if not isinstance(swizzle, Swizzle | LayoutBase | Chain):
             raise not_a_layout("ComposedLayout, in place of a swizzle,", swizzle)
         offset = as_integer(offset, "the offset of a composed layout")
+        if isinstance(swizzle, ComposedLayout):
+            swizzle = Chain(swizzle)
         if isinstance(layout, Swizzle):
             layout = ComposedLayout(layout, 0, Layout(layout.size()))
         if isinstance(layout, ComposedLayout):
@@ -211,15 +226,19 @@ class ComposedLayout(LayoutBase):
         return ComposedLayout(self, 0, inner)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, ComposedLayout):
-            return NotImplemented
-        return _key(self._swizzle, self._offset, self._layout) == _key(other._swizzle, other._offset, other._layout)
+        return _key(self) == _key(other) if isinstance(other, ComposedLayout) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(_key(self._swizzle, self._offset, self._layout))
+        return hash(_key(self))
 
     def __str__(self) -> str:
         return f"{self._swizzle} o {self._offset} o {self._layout}"
 
     def __repr__(self) -> str:
-        return f"ComposedLayout({self._swizzle!r}, {self._offset!r}, {self._layout!r})"
+        *outer, layout = _parts(self)
+        opening = (f"ComposedLayout({f!r}, {offset!r}, " for f, offset in zip(outer[::2], outer[1::2], strict=True))
+        return f"{''.join(opening)}{layout!r}{')' * (len(outer) // 2)}"
+
+
+if not TYPE_CHECKING:
+    __getattr__ = forwarder(__name__)

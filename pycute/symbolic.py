@@ -59,6 +59,8 @@ def symbol(name: str, *, divisor: int = 1, lo: int | None = 1, hi: int | None = 
 
 
 def _variable(given: Any) -> Var:
+    if given == sympy.Symbol(given.name):
+        return expr.named(given.name)
     found = _variables.get(given)
     if found is None:
         if isinstance(given, Declared):
@@ -154,7 +156,7 @@ def to_sympy(value: Any) -> Any:
     """The sympy form of an integer or a predicate, in the symbols that the user gave."""
     if isinstance(value, Var):
         if value.origin is not None:
-            return value.origin
+            return sympy.Symbol(value.origin) if isinstance(value.origin, str) else value.origin
         # The serial number keeps apart variables that share a name.
         stand_in = Declared(value.name, (value.lo, value.hi, value.divisor, value.order[0]))
         _variables[stand_in] = value

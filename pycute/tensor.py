@@ -151,6 +151,8 @@ def as_tensor(x: Any) -> Any:
 def make_tensor(data: Any, layout: Any = None) -> Tensor:
     """A view of a numpy array, with the array's own shape and strides; or of its memory, under a layout or shape.
 
+    An array on a device is kept as it is, for a kernel to read.
+
     >>> import numpy as np
     >>> make_tensor(np.zeros((4, 8), np.float32)[:, ::2])
     Tensor(float32 at 0 o (4,4):(8,2))

@@ -11,7 +11,7 @@ from pycute.compose import Refusal, compose
 from pycute.coordinates import merged
 from pycute.errors import LayoutError
 from pycute.int_tuple import Shaped, as_size, checked, product_each, text
-from pycute.layout import Layout, LayoutLike, assemble, from_modes, has_basis, joined, lifted, not_a_layout
+from pycute.layout import Layout, LayoutLike, assemble, from_modes, from_trees, has_basis, joined, lifted, not_a_layout
 from pycute.proofs import HOW_TO_DECLARE, ceil_quotient, quotient
 from pycute.properties import first_missing
 from pycute.swizzle import ComposedLayout, Swizzle
@@ -30,23 +30,37 @@ def _tile(name: str, layout: Layout, tiler: Any) -> Layout:
 
 
 def _divide(a: Layout, tiler: Any) -> Layout:
+    if type(tiler) is int and tiler > 1 and len(a._modes) == 1 and a._static:
+        # The everyday case, for which nothing can go wrong.
+        size, stride = a._modes[0]
+        rest = (-(-size // tiler), stride * tiler) if size > tiler else (1, 0)
+        return assemble((tiler, rest[0]), (stride, rest[1]), ((tiler, stride), rest), True)
     b = _tile("a divide", a, tiler)
     extents = [size for size, _ in (a._modes if len(a._modes) == 1 else merged(a._modes))] or [1]
     try:
-        modes, exact = complement_modes(b, extents)
-        if not modes and not a._static and has_basis(a):
-            modes = [(1, b.cosize())]
-        both = joined((b, from_modes(modes, a._static and b._static)))
-        if not exact:
-            missing = first_missing(both, a.size())
-            if missing is not None:
-                raise Refusal(f"Coverage: the tiles of B, placed at {both[1]}, miss index {missing} of A.")
         try:
-            return compose(a, both)
-        except Refusal as refusal:
-            raise Refusal(f"With its complement, B is {both}.\n  {refusal}") from None
+            return _divide_within(a, b, extents)
+        except Refusal:
+            if len(extents) == 1:
+                raise
+            # C++ counts tiles leaf by leaf, which can overshoot to where no layout follows.
+            return _divide_within(a, b, [a.size()])
     except Refusal as refusal:
         raise refusal.of("logical_divide", a, b) from None
+
+
+def _divide_within(a: Layout, b: Layout, extents: list[Any]) -> Layout:
+    modes, exact = complement_modes(b, extents)
+    if not modes and not a._static and has_basis(a):
+        modes = [(1, b.cosize())]
+    both = joined((b, from_modes(modes, a._static and b._static)))
+    missing = None if exact else first_missing(both, a.size())
+    if missing is not None:
+        raise Refusal(f"Coverage: the tiles of B, placed at {both[1]}, miss index {missing} of A.")
+    try:
+        return compose(a, both)
+    except Refusal as refusal:
+        raise Refusal(f"With its complement, B is {both}.\n  {refusal}") from None
 
 
 def _multiply(a: Layout, tiler: Any) -> Layout:
@@ -93,14 +107,12 @@ def _halves(split: Callable[[Layout, Any], Layout], layout: Layout, tiler: Tiler
 
 def _gathered(split: Callable[[Layout, Any], Layout], layout: Layout, tiler: Tiler, unpack: int) -> Layout:
     """The two halves, of which the last `unpack` have their modes listed one by one."""
-    if unpack == 0 and isinstance(tiler, Layout):
-        return split(layout, tiler)
     s0, d0, s1, d1 = _halves(split, layout, tiler)
     if unpack < 2 or type(s0) is not tuple or len(s0) == 1:
         s0, d0 = (s0,), (d0,)
     if unpack < 1 or type(s1) is not tuple or len(s1) == 1:
         s1, d1 = (s1,), (d1,)
-    return Layout(s0 + s1, d0 + d1)
+    return from_trees(s0 + s1, d0 + d1)
 
 
 def hier_unzip(splitter: Callable[[Any, Any], Any], layoutA: Layout, layoutB: Tiler) -> Layout:
