@@ -1,5 +1,6 @@
 """A CUDA emitter driven by `pycute` layouts: a traced kernel language, a simulator, and fast kernels written in it."""
 
+from emit import installation as installation
 from emit import lang
 from emit.device_array import DeviceArray, to_device
 from emit.dtypes import (
@@ -22,6 +23,7 @@ from emit.dtypes import (
 from emit.errors import CompileError, DriverError, KernelFault
 from emit.jit import Kernel, kernel
 from emit.kernels.block_order import BlockSwizzle
+from emit.kernels.permute import copy
 from emit.lang import (
     Tensor,
     TmaPipeline,
@@ -130,6 +132,7 @@ __all__ = [
     "cluster_sync",
     "cluster_wait",
     "comment",
+    "copy",
     "copy_async",
     "cos",
     "cp_async_commit",
