@@ -1,0 +1,155 @@
+"""One execution of an `Op`, as an instruction's `effect` sees it.
+
+An effect is called as `effect(step, *operands)`. Each operand is a `Registers`, an `Addresses`, an `EncodedMap` or a
+`Descriptor`, and covers the active *lanes*: the pairs of a repeat and a thread whose guard holds, thread fastest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from emit import ir
+from emit.errors import KernelFault
+from emit.isa.instruction import Operand
+from emit.sim import clocks
+from emit.sim.addresses import Addresses as Addresses
+from emit.sim.formulas import Array
+from emit.sim.memory import Placement
+from emit.sim.registers import Immediate
+from emit.sim.registers import Registers as Registers
+from emit.sim.threads import Group, Wait
+from emit.sim.warpgroups import Descriptor
+
+if TYPE_CHECKING:
+    from emit.sim.block import Block
+    from emit.sim.launch import Launch
+
+_QUEUE_DEPTH = 64  # committed groups that a thread remembers
+
+
+class Step:
+    """The lanes that run an instruction, and the machine around them."""
+
+    def __init__(self, block: Block, group: Group, repeats: int = 1, chosen: Array | None = None) -> None:
+        self.block, self.group, self.repeats, self.chosen = block, group, repeats, chosen
+        self.cluster, self.launch = block.cluster, block.launch
+        self.barriers, self.mbarriers, self.warpgroups = block.barriers, block.cluster.mbarriers, block.warpgroups
+        self.launch.ticks += 1
+        self.now = self.launch.ticks << clocks.PC_BITS | group.pc
+        self.threads, self.members = group.team.repeated(repeats), group.team.ids
+        if chosen is not None:
+            self.threads = self.threads[chosen]
+            self.members = np.bincount(self.threads).nonzero()[0]
+        self.issuers = self.members + block.first if block.first else self.members  # numbered across the cluster
+        self.waits: list[Wait] = []
+
+    def spread(self, value: Any) -> Array:
+        """A formula's value, with one entry for each active lane."""
+        if type(value) is not np.ndarray or not value.ndim:
+            return np.full(len(self.threads), value)
+        size = len(self.group.team.ids)
+        if value.size != self.repeats * size:
+            value, narrow = np.empty((self.repeats, size), value.dtype), value
+            value[:] = narrow
+        return np.asarray(value.reshape(-1) if self.chosen is None else value.reshape(-1)[self.chosen])
+
+    def fault(
+        self,
+        kind: str,
+        problem: str,
+        threads: Any = None,
+        coordinate: tuple[int, ...] | None = None,
+        notes: Iterable[str] = (),
+    ) -> KernelFault:
+        threads = self.members if threads is None else threads
+        return self.block.fault(kind, problem, self.launch.pc_at(self.now), threads, coordinate, notes)
+
+    def wait(self, threads: Array, poll: Callable[[], bool], reason: Callable[[], tuple[str, str]]) -> None:
+        """Hold these threads after the instruction until `poll` succeeds."""
+        self.launch.changes += 1
+        if not poll():
+            self.waits.append(Wait(threads, poll, reason, self.group.pc))
+
+    def sync_warps(self) -> None:
+        state, members = self.cluster.clocks, self.members
+        for warp in np.split(self.issuers, np.flatnonzero(np.diff(members // 32)) + 1):
+            state.assign(warp, state.release(warp, self.now))
+
+    def commit(self, queue: str) -> None:
+        """Close a group of each thread's asynchronous copies."""
+        if queue not in self.block.queues:
+            size = self.launch.program.threads
+            self.block.queues[queue] = np.zeros((_QUEUE_DEPTH, size), np.int64), np.zeros(size, np.int64)
+        times, counts = self.block.queues[queue]
+        times[counts[self.members] % _QUEUE_DEPTH, self.members] = self.now
+        counts[self.members] += 1
+
+    def wait_groups(self, queue: str, pending: int, written: bool = False) -> None:
+        """Each thread learns that all but its `pending` newest groups are over."""
+        if queue not in self.block.queues or pending >= _QUEUE_DEPTH:
+            return
+        times, counts = self.block.queues[queue]
+        done, own = times[(counts[self.members] - 1 - pending) % _QUEUE_DEPTH, self.members], self.cluster.clocks.own
+        kinds = [clocks.COPIES] if queue == "cp.async" else [clocks.STORE_READS, clocks.STORE_WRITES][: 1 + written]
+        for kind in kinds:
+            own[kind, self.issuers] = np.maximum(own[kind, self.issuers], done)
+
+    def fence_proxy(self) -> None:
+        pairs = (clocks.THREAD, clocks.PROXIED), (clocks.COPIES, clocks.PROXIED_COPIES)
+        self.cluster.clocks.fence(self.issuers, self.now, *pairs)
+        self.mbarriers.fence(self)
+
+    def fence_device(self) -> None:
+        self.cluster.flags.fence(self)
+
+    def wait_for_grid(self) -> None:
+        self.cluster.clocks.learn(self.issuers, self.launch.agents.earlier_grids, 1)
+
+    def check_grid_wait(self, issuers: Array, placement: Placement) -> None:
+        if self.launch.program.dependent:
+            early = ~self.cluster.clocks.knows(issuers, self.launch.agents.earlier_grids, 1)
+            if early.any():
+                problem = f"{placement.buffer.name} is used while an earlier grid may still be running"
+                cure = "Wait for the grid dependency before touching global memory."
+                raise self.fault("missing wait", problem, issuers[early] - self.block.first, notes=[cure])
+
+
+def binder(launch: Launch, operand: Operand, argument: Any) -> Callable[[Step], Any]:
+    """A function that gives the object which stands for this argument in a step."""
+    if isinstance(argument, ir.TensorMap):
+        return lambda step: launch.tensor_maps[argument]
+    if not isinstance(argument, ir.Ref | ir.Matrix):
+        formula = launch.formulas.compile(argument)
+        return lambda step: Immediate(step, operand, formula)
+    buffer, offset = argument.start if isinstance(argument, ir.Matrix) else argument
+    offsets = launch.formulas.compile(offset)
+    if buffer.space == "registers":
+        return _register_binder(operand, buffer, offsets)
+    placement = launch.placements[buffer]
+    if isinstance(argument, ir.Matrix):
+        return lambda step: Descriptor(step, operand, placement, step.spread(offsets(step.group)), argument.bits)
+    return lambda step: Addresses(step, operand, placement, step.spread(offsets(step.group)), step.threads)
+
+
+def _register_binder(operand: Operand, buffer: ir.Buffer, offsets: Callable[[Group], Any]) -> Callable[[Step], Any]:
+    within = np.arange(operand.count * operand.dtype.itemsize // buffer.dtype.itemsize)
+    known: dict[Any, Array] = {}
+
+    def bind(step: Step) -> Registers:
+        starts = offsets(step.group)
+        key = starts.tobytes() if type(starts) is np.ndarray else starts
+        rows = known.get(key)
+        if rows is None:
+            rows = np.broadcast_to(starts, (step.repeats, 1)) + within
+            outside = (rows < 0) | (rows >= max(buffer.size, 1))
+            if not outside.any():
+                known[key] = rows
+            elif step.chosen is None or outside[step.chosen // len(step.group.team.ids)].any():
+                problem = f"{buffer.name} has {buffer.size} registers, and none at offset {rows[outside][0]}"
+                raise step.fault("out of bounds", problem)
+        return Registers(step, operand, buffer, rows)
+
+    return bind

@@ -1,0 +1,107 @@
+"""Sets of threads that act together, and what they wait for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from emit.sim.formulas import Array, uniform
+
+
+class Team:
+    """Some threads of a block, in order. `index` selects them, as a slice where it can."""
+
+    def __init__(self, ids: Array) -> None:
+        self.ids, self.key = ids, ids.tobytes()
+        first, last = int(ids[0]), int(ids[-1])
+        self.contiguous = last - first + 1 == len(ids)
+        self.index: Any = slice(first, last + 1) if self.contiguous else ids
+        self.whole_warps = self.contiguous and first % 32 == 0 and len(ids) % 32 == 0
+        self.whole_warpgroups = self.contiguous and first % 128 == 0 and len(ids) % 128 == 0
+        self._repeated = {1: ids}
+
+    def repeated(self, times: int) -> Array:
+        if times not in self._repeated:
+            self._repeated[times] = np.tile(self.ids, times)
+        return self._repeated[times]
+
+
+class Teams:
+    """Makes equal sets of threads one `Team`, so that what is known about it is found again."""
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, Team] = {}
+
+    def of(self, ids: Array) -> Team:
+        team = self._known.get(ids.tobytes())
+        if team is None:
+            if len(self._known) > 1024:
+                self._known.clear()
+            team = Team(ids)
+            self._known[team.key] = team
+        return team
+
+
+@dataclass(eq=False)
+class Wait:
+    """Why threads cannot go on. `poll` says whether they now can, and if so gives them what they waited to see."""
+
+    threads: Array
+    poll: Callable[[], bool]
+    reason: Callable[[], tuple[str, str]]  # the kind of fault if it never ends, and what is awaited
+    pc: int = 0
+    over: bool = False
+
+    def is_over(self) -> bool:
+        self.over = self.over or self.poll()
+        return self.over
+
+
+@dataclass(eq=False)
+class Group:
+    """Threads at the same statement and in the same pass of each enclosing loop."""
+
+    team: Team
+    pc: int
+    values: dict[Any, Any]  # for each variable, one integer or an array with one for each thread
+    passes: tuple[int, ...] = ()
+    waits: list[Wait] = field(default_factory=list)
+    # Set at an instruction whose lanes are not all here: how many act together, and whether exited ones are missed.
+    gathering: tuple[int, bool] | None = None
+
+    def split(self, leaving: Array, teams: Teams) -> Group:
+        """Move the threads that `leaving` marks into a new group."""
+        staying, ids, values = ~leaving, self.team.ids, self.values
+        self.team, self.values = teams.of(ids[staying]), _select(values, staying)
+        return Group(teams.of(ids[leaving]), self.pc, _select(values, leaving), self.passes, list(self.waits))
+
+    def absorb(self, other: Group, scope: tuple[Any, ...], teams: Teams) -> None:
+        """Take in the threads of a group that has reached the same place, keeping the variables in `scope`."""
+        ids = np.concatenate((self.team.ids, other.team.ids))
+        order, values = ids.argsort(kind="stable"), {}
+        for name in scope:
+            if name in self.values:
+                a, b = self.values[name], other.values[name]
+                if type(a) is np.ndarray or type(b) is np.ndarray or a != b:
+                    a = np.concatenate((np.full(len(self.team.ids), a), np.full(len(other.team.ids), b)))[order]
+                values[name] = a
+        self.team, self.values, self.gathering = teams.of(ids[order]), values, None
+
+
+def _select(values: dict[Any, Any], mask: Array) -> dict[Any, Any]:
+    return {name: uniform(x[mask]) if type(x) is np.ndarray else x for name, x in values.items()}
+
+
+def by_value(*columns: Array) -> Iterator[tuple[list[int], Any]]:
+    """Each distinct row of the columns, with an index that selects the lanes that have it."""
+    if len(columns[0]) == 1 or all((column == column[0]).all() for column in columns):
+        yield [int(column[0]) for column in columns], slice(None)
+        return
+    lanes: dict[tuple[int, ...], list[int]] = {}
+    for lane, row in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+        lanes.setdefault(row, []).append(lane)
+    for row, chosen in lanes.items():
+        yield list(row), np.array(chosen)
