@@ -11,6 +11,7 @@ from pycute.expr import Expr
 from pycute.int_tuple import (
     Shaped,
     as_index,
+    as_int_tuple,
     as_size,
     as_stride,
     checked,
@@ -117,7 +118,7 @@ def idx2crd(idx: Coord, shape: IntTuple, stride: IntTuple = None) -> IntTuple:
     idx = as_index(idx)
     if not strided:
         return unflatten(digits(idx, leaves(shape)), shape)
-    pairs = zip(leaves(shape), leaves(stride), strict=True)
+    pairs = zip(leaves(shape), leaves(as_int_tuple(stride, "a stride in idx2crd")), strict=True)
     return unflatten([0 if same(s, 1) or same(d, 0) else idx // d % s for s, d in pairs], shape)
 
 

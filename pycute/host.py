@@ -31,7 +31,7 @@ def viewed(data: Any, layout: Any) -> Tensor:
             raise LayoutError(f"make_tensor needs a layout for the {type(data).__name__}, which is on a device")
         return Tensor(data, layout)
     array = np.asarray(data)
-    if array.dtype.kind in "SU" or (array.dtype.kind == "O" and not isinstance(data, np.ndarray)):
+    if array.dtype.kind in "SUO" and not isinstance(data, np.ndarray | list):
         raise LayoutTypeError(f"make_tensor needs an array, but got the {type(data).__name__} {data!r}")
     if layout is None:
         return _as_it_lies(array)

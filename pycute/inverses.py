@@ -8,7 +8,7 @@ from typing import Any
 from pycute.compose import Refusal, compose
 from pycute.coordinates import merged
 from pycute.errors import LayoutError
-from pycute.expr import divisor_of
+from pycute.expr import bounds, divisor_of
 from pycute.int_tuple import Shaped, is_int, leaves
 from pycute.layout import Layout, LayoutBase, compact_strides, from_modes, has_basis, not_a_layout
 from pycute.proofs import HOW_TO_DECLARE, Facts, quotient, same
@@ -99,7 +99,7 @@ def right_inverse(layout: Any) -> Any:
     modes, end = _chain(pending)
     if not layout._static:
         facts = Facts(size for size, _ in layout._modes)
-        for stride, _, _ in pending:
+        for stride, _, _ in () if all(facts.at_least(0, leaf[0]) for leaf in pending) else pending:
             if not (facts.at_least(stride, end + 1) or (facts.at_least(stride, 0) and facts.at_least(end, stride + 1))):
                 why = f"Its length depends on whether the stride {stride} is above {end}. {HOW_TO_DECLARE}"
                 raise _refusal("right_inverse", layout, why)
@@ -142,11 +142,11 @@ def left_inverse(layout: Any) -> Any:
     moving = [leaf for leaf in found if not same(leaf[0], 0)]
     if not moving:
         return from_modes([(found[-1][1], 0)] if found else [])
-    if not layout._static:
-        return _symbolic_left_inverse(layout, moving)
-    if moving[-1][0] < 0:
+    if all(bounds(stride)[1] < 0 for stride, _, _ in moving):
         mirrored = left_inverse(from_modes([(size, -stride) for size, stride in layout._modes]))
         return from_modes([(size, -stride) for size, stride in mirrored._modes])
+    if not layout._static:
+        return _symbolic_left_inverse(layout, moving)
     modes = []
     below, size_below, step_below = 1, 1, 0
     overlaps = False

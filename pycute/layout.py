@@ -201,7 +201,7 @@ class Layout(LayoutBase):
     def _key(self) -> object:
         if self._static:
             return self._shape, self._stride
-        return checked(self._shape, _leaf_key), checked(self._stride, _leaf_key)
+        return checked(self._shape, lambda _: None), tuple((structure(s), _stride_key(d)) for s, d in self._modes)
 
     def __eq__(self, other: object) -> bool:
         return self._key() == other._key() if isinstance(other, Layout) else NotImplemented
@@ -224,7 +224,7 @@ class Layout(LayoutBase):
         return f"Layout({self._shape!r}, {self._stride!r})"
 
 
-def _leaf_key(leaf: Any) -> object:
+def _stride_key(leaf: Any) -> object:
     return (structure(leaf.scale), leaf.path) if type(leaf) is ScaledBasis else structure(leaf)
 
 

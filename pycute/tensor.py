@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from pycute.algebra import composition
@@ -10,7 +11,8 @@ from pycute.basis import ArithmeticTuple
 from pycute.compact import make_identity_layout
 from pycute.coordinates import crd2crd, idx2crd
 from pycute.errors import LayoutError, LayoutTypeError
-from pycute.int_tuple import Shaped, as_int_tuple, checked, dice, has_none, product_each, rank, text, wrap
+from pycute.expr import provable
+from pycute.int_tuple import Shaped, as_int_tuple, checked, dice, has_none, product, product_each, rank, text, wrap
 from pycute.layout import Layout, LayoutBase, not_a_layout, slice_and_offset
 from pycute.proofs import quotient, same
 from pycute.swizzle import ComposedLayout
@@ -72,17 +74,25 @@ class Tensor(Shaped):
         return checked(address, lambda leaf: leaf) if isinstance(address, tuple) else address
 
     def __getitem__(self, coord: Coord) -> Any:
-        if has_none(coord):
-            layout, offset = slice_and_offset(coord, self.layout)
-            return self.view(layout, self._address(offset))
-        return self._load(self._address(self.layout(coord)))
+        self._check(coord)
+        return self._sliced(coord) if has_none(coord) else self._load(self._address(self.layout(coord)))
+
+    def _sliced(self, coord: Coord) -> Self:
+        layout, offset = slice_and_offset(coord, self.layout)
+        return self.view(layout, self._address(offset))
+
+    def _check(self, coord: Coord) -> None:
+        """In an array, a coordinate outside its mode, such as numpy's -1, would quietly reach some other element."""
+        if hasattr(self.data, "__array_interface__") and _outside(coord, self.shape):
+            raise IndexError(f"the coordinate {text(coord)} is outside the shape {text(self.shape)}")
 
     def __call__(self, *coord: Coord) -> Any:
         return self[coord[0] if len(coord) == 1 else coord]
 
     def __setitem__(self, coord: Coord, value: Any) -> None:
+        self._check(coord)
         if has_none(coord):
-            self[coord]._assign(value)
+            self._sliced(coord)._assign(value)
         else:
             self._store(self._address(self.layout(coord)), value)
 
@@ -134,6 +144,12 @@ class Tensor(Shaped):
         from pycute.pictures import notebook_svg
 
         return notebook_svg(self)
+
+
+def _outside(coord: Coord, shape: IntTuple) -> bool:
+    if isinstance(coord, tuple | list):
+        return any(map(_outside, coord, wrap(shape)))
+    return isinstance(coord, Integral) and (int(coord) < 0 or provable(int(coord) >= product(shape)))
 
 
 TensorLike = TypeVar("TensorLike", bound=Tensor)
@@ -196,7 +212,7 @@ def local_tile(tensor: Any, tiler: Tiler, coord: Coord, projection: Coord = None
     if projection is not None:
         tiler, coord = dice(projection, tiler), dice(projection, coord)
     tiles = zipped_divide(as_tensor(tensor), tiler)
-    return tiles[_all_of(tiles.shape[0]), _completed(coord, tiles.shape[1])]
+    return tiles._sliced((_all_of(tiles.shape[0]), _completed(coord, tiles.shape[1])))
 
 
 @overload
@@ -225,12 +241,12 @@ def local_partition(tensor: Any, threads: Any, thread: Any, projection: Coord = 
 
 def _position(threads: Layout, thread: Any) -> IntTuple:
     """The coordinate at which `threads` gives `thread`."""
+    coord = idx2crd(thread, threads.shape, threads.stride)
     modes = [(size, stride) for size, stride in threads._modes if not same(size, 1) and not same(stride, 0)]
     for i, (size, stride) in enumerate(modes):
         nested = (quotient(d, size * stride) is not None or quotient(stride, s * d) is not None for s, d in modes[:i])
         if not all(nested) or (type(stride) is int and stride < 0):
             raise LayoutError(f"the strides of the threads {threads} must be positive, and each divide the next")
-    coord = idx2crd(thread, threads.shape, threads.stride)
     if threads._static and type(thread) is int and threads(coord) != thread:
         raise LayoutError(f"{threads} has no thread {thread}")
     return coord

@@ -54,6 +54,8 @@ def measure(cases: list[Any]) -> dict[str, float]:
     import pycute
 
     seconds = {"import": time.perf_counter() - start}
+    functions = {name: getattr(pycute, name) for name in OPERATIONS}
+    seconds["import, with the algebra"] = time.perf_counter() - start
     gc.disable()
 
     def timed(name: str, function: Any, calls: list[tuple[Any, ...]]) -> None:
@@ -74,8 +76,8 @@ def measure(cases: list[Any]) -> dict[str, float]:
         "zipped_divide": [(a, tile) for a, _, tile, _ in built],
         "tiled_divide": [(a, tile) for a, _, tile, _ in built],
     }
-    for name in OPERATIONS:
-        timed(name, getattr(pycute, name), arguments.get(name, [(a, b) for a, b, *_ in built]))
+    for name, function in functions.items():
+        timed(name, function, arguments.get(name, [(a, b) for a, b, *_ in built]))
     large = Layout(((32, 32), (32, 32)), ((1, 1024), (32, 32768)))
     if hasattr(large, "offsets"):
         Layout(2).offsets()  # loads numpy

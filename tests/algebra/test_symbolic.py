@@ -57,6 +57,11 @@ def complements(result, a, b):
     return places == sorted(set(places)) and len(whole) == len(set(whole)) and set(whole) >= covered
 
 
+def inverts(result, a, _):
+    longest = result.size() == pycute.right_inverse(a).size() or not pycute.is_injective(a)
+    return longest and a.offsets()[result.offsets()].tolist() == list(range(result.size()))
+
+
 def answers(name):
     return lambda result, *args: result == getattr(pycute, name)(*args)
 
@@ -67,7 +72,7 @@ LAWS = {
     "logical_divide": (lambda a, b: (a, b), divides),
     "logical_product": (lambda a, b: (a, b), agrees("logical_product")),
     "complement": (lambda a, b: (a, b.size()), complements),
-    "right_inverse": (lambda a, b: (a,), lambda r, a, b: agrees("right_inverse")(r, a)),
+    "right_inverse": (lambda a, b: (a,), inverts),
     "left_inverse": (lambda a, b: (a,), lambda r, a, b: (a(r(a.offsets())) == a.offsets()).all()),
     "max_common_layout": (lambda a, b: (a, b), lambda r, a, b: all(a(x) == b(x) == i for i, x in enumerate(table(r)))),
     "cosize": (lambda a, b: (a,), lambda r, a, b: r == a.cosize()),

@@ -37,8 +37,10 @@ def test_nothing_is_written_outside_the_data():
     array = np.zeros(10)
     with pytest.raises(IndexError, match="address 11"):
         local_tile(make_tensor(array), 4, 2)[:] = 1
+    with pytest.raises(IndexError, match=r"\(1,-1\) is outside the shape \(2,5\)"):
+        make_tensor(array.reshape(2, 5))[1, -1] = 1
     with pytest.raises(IndexError, match="address -1"):
-        make_tensor(array)[-1] = 1
+        Tensor(array, Layout(2, -1))[1] = 1
     with pytest.raises(LayoutError, match="needs 12 elements"):
         make_tensor(array, (3, 4))
     with pytest.raises(LayoutError, match="contiguous"):
