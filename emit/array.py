@@ -16,6 +16,7 @@ from emit.device_array import DeviceArray
 from emit.dtypes import DType, as_dtype
 from emit.memory import NDArray, alias
 from emit.view import VECTOR_BYTES, row_major
+from pycute import Tensor
 
 Kind = Literal["numpy", "torch", "cupy", "own", "dlpack", "interface"]
 
@@ -76,7 +77,7 @@ def kind_of(x: Any) -> Kind | None:
 
 def split_layout(x: Any) -> tuple[Any, Any, int] | None:
     """For an array or a `pycute.Tensor` over one: the array, the layout if any, and its offset. Otherwise None."""
-    if isinstance(x, getattr(sys.modules.get("pycute.tensor"), "Tensor", ())):
+    if isinstance(x, Tensor):
         return (x.data, x.layout, x.offset) if kind_of(x.data) else None
     return (x, None, 0) if not isinstance(x, np.generic) and kind_of(x) else None
 

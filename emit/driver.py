@@ -106,7 +106,7 @@ def device(ordinal: int | None = None) -> Device:
     """The device with this number, or else the calling thread's current one, or else the first."""
     if not available():
         reason = absence()
-        raise DriverError(str(reason), reason and reason.code)
+        raise DriverError(str(reason), reason.code if reason else None)
     if ordinal is None:
         ordinal = int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
     return _device(ordinal)

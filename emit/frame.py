@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from emit import driver, dtypes, ir
+from emit import driver, ir
+from emit.cuda.launcher import map_swizzle, map_type
 from emit.errors import DriverError
 from emit.plan import Launch, Plan
 from emit.view import Scalar, View
@@ -18,8 +19,6 @@ from pycute.expr import Var, evaluate
 
 L2_PROMOTION = 256  # bytes that L2 fetches around each of TMA's requests
 _MAP_BYTES = 128
-# The names of CUtensorMapDataType. Other types move as unsigned integers.
-_MAP_TYPES = {dtypes.int32, dtypes.int64, dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64}
 _STRUCT_CODES = {"float32": "f", "float64": "d", "int32": "i", "uint32": "I", "int64": "q", "uint64": "Q"}
 
 
@@ -122,7 +121,7 @@ class Frame:
         cell = ctypes.c_uint64()
         self._storage.append(cell)
         if isinstance(parameter, ir.TensorMap):
-            tensor_map = _TensorMap(parameter, kernel, self._device)
+            tensor_map = _TensorMap(parameter, kernel)
             offset = evaluate(parameter.start.offset, kernel.integers)
             self._maps.append((cell, *_locate(plan, kernel.values[parameter.start.buffer], offset), tensor_map))
             return tensor_map.address
@@ -144,8 +143,8 @@ class Frame:
 class _TensorMap:
     """The driver's encoding of a tensor map. After the first call, only its address changes."""
 
-    def __init__(self, described: ir.TensorMap, kernel: Launch, device: driver.Device) -> None:
-        self._described, self._device = described, device
+    def __init__(self, described: ir.TensorMap, kernel: Launch) -> None:
+        self._described = described
         self._shape, self._strides = (
             [int(evaluate(x, kernel.integers)) for x in part] for part in (described.shape, described.strides)
         )
@@ -158,12 +157,10 @@ class _TensorMap:
         address, cell.value, self.replace = cell.value, 0, _unencoded  # so that a failure is not taken for success
         api, described = driver.api(), self._described
         dtype = described.start.buffer.dtype
-        name = "tfloat32" if described.tf32 else dtype.name if dtype in _MAP_TYPES else f"uint{8 * dtype.itemsize}"
         pitches = [stride * dtype.itemsize for stride in self._strides[1:]]
-        swizzle = f"{described.swizzle}B" if described.swizzle else "NONE"
         facts = (
             f"tensor map {described.name} ({dtype} at {address:#x}, shape {self._shape}, pitches {pitches} bytes,"
-            f" box {described.box}, swizzle {swizzle})"
+            f" box {described.box}, swizzle {described.swizzle})"
         )
         if min(self._shape) < 1 or any(x < 0 or x % 16 for x in (address, *pitches)):
             raise ValueError(
@@ -172,7 +169,7 @@ class _TensorMap:
         try:
             encoded = driver.call(
                 "cuTensorMapEncodeTiled",
-                getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{name.upper()}"),
+                getattr(api.CUtensorMapDataType, map_type(described)),
                 len(self._shape),
                 address,
                 [api.cuuint64_t(size) for size in self._shape],
@@ -180,7 +177,7 @@ class _TensorMap:
                 [api.cuuint32_t(size) for size in described.box],
                 [api.cuuint32_t(1) for _ in described.box],
                 api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+                getattr(api.CUtensorMapSwizzle, map_swizzle(described)),
                 getattr(api.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{L2_PROMOTION}B"),
                 api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

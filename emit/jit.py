@@ -75,6 +75,7 @@ class Kernel:
     ) -> tuple[list[Any], list[Any], dict[str, Any]]:
         arrays: list[Any] = []
         scalars: list[Any] = []
+        names: list[str] = []
 
         def take(name: str, value: Any, positional: bool) -> Any:
             if is_number(value):
@@ -86,29 +87,28 @@ class Kernel:
             if found is None:
                 return value
             arrays.append(found[0])
-            return _Slot(name, len(arrays) - 1, *found[1:])
+            names.append(name)
+            return _Slot(len(arrays) - 1, *found[1:])
 
         call = (self.min_blocks, *sizes, *map_arguments(self.__wrapped__, args, constants, take))
-        return arrays, scalars, {"kernel": self, "call": call}
+        return arrays, scalars, {"kernel": self, "call": call, "array_names": names}
 
 
 @dataclass(frozen=True)
 class _Slot:
     """Marks where an array stood among the arguments."""
 
-    name: str
     slot: int
     layout: Any
     offset: int
 
 
-def _one_launch(builder: Builder, *views: View, kernel: Kernel, call: Any) -> None:
+def _one_launch(builder: Builder, *views: View, kernel: Kernel, call: Any, array_names: list[str]) -> None:
     min_blocks, grid, block, cluster, args, constants = call
 
     def put(name: str, value: Any, positional: bool) -> Any:
         if not isinstance(value, _Slot):
             return value
-        builder.name(views[value.slot], value.name)
         view = views[value.slot]
         return view if value.layout is None else view.with_layout(value.layout, value.offset)
 

@@ -64,7 +64,7 @@ class _Identity:
 
 
 def _key(value: Any, path: dict[int, int], names: tuple[str, ...] = ()) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if value is None or kind is int or kind is str:
         return value  # type: ignore[no-any-return]
     if kind is bool or kind is bytes or isinstance(value, np.dtype | enum.Enum):
@@ -109,7 +109,7 @@ def _contents(value: Any, path: dict[int, int], names: tuple[str, ...]) -> Hasha
         own = [vars(base) for base in value.__mro__ if not _settled(base.__module__)]
         members = [item for base in own for name, item in base.items() if name[:2] != "__" or name == "__call__"]
         return value, _key(members, path)
-    kind = type(value)
+    kind: Any = type(value)
     if hasattr(kind, "__wrapped__") or hasattr(kind, "cache_info"):
         return _key(value.__wrapped__, path)
     if hasattr(kind, "__dataclass_fields__") and (kind.__dataclass_params__.eq or not _settled(kind.__module__)):

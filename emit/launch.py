@@ -1,7 +1,8 @@
 """The front door of every call: look at the arrays, find or make the plan, choose a back end, and run.
 
 A planner is `planner(builder, *views, **options)`. It runs once for each set of types, shapes, strides, alignments and
-options, and never sees a pointer or a scalar's value.
+options, and never sees a pointer or a scalar's value. Errors call the arrays by the names of its parameters, or by the
+option `array_names`.
 """
 
 from __future__ import annotations
@@ -134,7 +135,7 @@ class _Call:
             try:
                 self.arrays.append(None if x is None or isinstance(x, View) else array.describe(x, self.stream))
             except (TypeError, ValueError) as error:
-                raise type(error)(f"{_names(planner, len(arrays))[slot]}: {error}") from None
+                raise type(error)(f"{_names(planner, len(arrays), options)[slot]}: {error}") from None
         self.present = {slot: each for slot, each in enumerate(self.arrays) if each}
         self.device = next((each.device for each in self.present.values() if each.device is not None), None)
         self.needs_grad = [i for i, each in self.present.items() if each.kind == "torch" and each.source.requires_grad]
@@ -229,18 +230,19 @@ def _make_plan(planner: Planner | Plan, keys: list[Any], options: dict[str, Any]
             if given != planned:
                 raise ValueError(f"{name} was planned as {planned}, but is {given}")
         return planner
-    plan = Plan(target, sms, views, _names(planner, len(views)))
+    plan = Plan(target, sms, views, _names(planner, len(views), options))
     builder = Builder(plan)
     result = planner(builder, *views, **options)
     plan.config = builder.config
-    plan.result = tuple(view.slot for view in result) if isinstance(result, tuple) else result and result.slot
+    if result is not None:
+        plan.result = tuple(view.slot for view in result) if isinstance(result, tuple) else result.slot
     return plan
 
 
-def _names(planner: Planner | Plan, count: int) -> list[str]:
+def _names(planner: Planner | Plan, count: int, options: dict[str, Any]) -> list[str]:
     if isinstance(planner, Plan):
         return planner.names + ["an extra array"] * count
-    return parameter_names(planner, count + 1)[1:]
+    return list(options.get("array_names") or parameter_names(planner, count + 1)[1:])
 
 
 def _is_plain(value: Any) -> bool:

@@ -44,7 +44,7 @@ def overlap(first_address: int, first: View, second_address: int, second: View) 
     one = alias(first_address, first.dtype, first.shape, first.strides)
     other = alias(second_address, second.dtype, second.shape, second.strides)
     try:
-        return bool(np.shares_memory(one, other, max_work=10**5))  # type: ignore[call-overload, unused-ignore]
+        return bool(np.shares_memory(one, other, max_work=10**5))  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True
 

@@ -21,6 +21,7 @@ from pycute.expr import Var
 
 if TYPE_CHECKING:
     from emit.jit import Kernel
+    from emit.sim import Report
 
 SCRATCH_ALIGN = 256
 
@@ -65,7 +66,7 @@ class Launch:
         """Registers, spills, shared memory and how many blocks fit on an SM."""
         return Resources.of(self.program, self.log)
 
-    def report(self) -> Any:
+    def report(self) -> Report:
         """Bank conflicts and global sectors by source line, with the kernel's resources."""
         from emit.simulation import report
 
@@ -75,7 +76,7 @@ class Launch:
         """Write the kernel, with a C function that launches it, as a .cu file for nvcc."""
         from emit.export import export
 
-        export(self, path)
+        export(self.specialisation, path)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} for {self.program.target}: grid {self.grid}, block {self.program.block}>"
@@ -176,10 +177,6 @@ class Builder:
         size = (reach(shape, strides)[1] + 1) * view.itemsize if view.size else 1
         self._plan.scratch[view.slot] = Scratch(-(-size // SCRATCH_ALIGN) * SCRATCH_ALIGN, zero)
         return view
-
-    def name(self, view: View, name: str) -> None:
-        """What errors call this argument, if not the name of the planner's parameter."""
-        self._plan.names[view.slot] = name
 
     def allow_alias(self, first: View | None, second: View | None) -> None:
         """Let these two arguments be exactly the same array, though one of them is written."""

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from emit import driver, dtypes, memory
+from emit import driver, dtypes, memory, nvrtc
 from emit.array import Array
+from emit.errors import CompileError
 from emit.memory import NDArray
 from emit.plan import Launch, Plan
 from emit.view import Scalar, View, reach
+
+if TYPE_CHECKING:
+    from emit.sim import Report
 
 AUTO_SECONDS = 60  # the most work that backend="auto" hands to the simulator
 
@@ -59,10 +64,22 @@ def run(plan: Plan, arrays: Sequence[Array | None], scalars: Sequence[Any], stre
             driver.synchronize(stream)
 
 
-def report(kernel: Launch) -> Any:
-    from emit.sim import simulate
+def report(kernel: Launch) -> Report:
+    """Profile a run on arrays of zeros."""
+    from emit.sim import estimate_seconds, simulate
 
-    return simulate(kernel.program, kernel.grid, _on_zeros(kernel), profile=True)
+    values = _on_zeros(kernel)
+    if (seconds := estimate_seconds(kernel.program, kernel.grid, values)) > AUTO_SECONDS:
+        raise ValueError(
+            f"a report simulates the launch, which would take about {seconds:,.0f} s, past the limit of"
+            f" {AUTO_SECONDS} s: use smaller arrays with the same strides"
+        )
+    profile = simulate(kernel.program, kernel.grid, values, profile=True)
+    try:
+        nvrtc.version()
+    except CompileError:  # Only the resources need NVRTC.
+        return profile
+    return dataclasses.replace(profile, resources=kernel.resources)
 
 
 def _values(kernel: Launch, places: Mapping[int, tuple[NDArray, int]], scalars: Any) -> dict[Any, Any]:

@@ -13,9 +13,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from emit import dtypes, ir, nvrtc
+from emit.cuda import print_program
 from emit.keys import Bounded, fingerprint
+from emit.lang.trace import trace
 from emit.target import Target
 from emit.view import NARROW, LaidOut, Scalar, View
+from pycute import Layout
 from pycute.expr import Var, var
 
 Dim3: TypeAlias = tuple[int, int, int]
@@ -31,8 +34,6 @@ class Specialisation:
 
     @functools.cached_property
     def source(self) -> str:
-        from emit.cuda import print_program
-
         return print_program(self.program)
 
     @functools.cached_property
@@ -137,9 +138,6 @@ def _trace(
     cluster: Dim3,
     min_blocks: int,
 ) -> Specialisation:
-    from emit.lang.trace import trace
-    from pycute.layout import Layout
-
     inputs: list[Var | ir.Buffer] = []
 
     def new(item: Any) -> Any:

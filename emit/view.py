@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from emit.dtypes import DType, as_dtype
+from pycute import ComposedLayout, cosize, flatten
 
 VECTOR_BYTES = 16  # the widest access, and so the most alignment that is worth knowing
 NARROW = 2**30  # sizes, strides and integers up to this are 32-bit parameters
@@ -128,8 +129,9 @@ class View:
             taken = range(size)[slice(None) if item is None else item]
             if isinstance(taken, range):
                 modes.append((len(taken), stride * taken.step))
-                taken = taken[0] if taken else 0
-            offset += taken * stride
+                offset += taken[0] * stride if taken else 0
+            else:
+                offset += taken * stride
         return self._with(modes, offset=offset)
 
     def as_real(self) -> View:
@@ -161,8 +163,6 @@ class View:
 
     def with_layout(self, layout: Any, offset: int = 0) -> LaidOut:
         """These contiguous elements, from `offset` on, as a kernel sees them through a compile-time layout."""
-        from pycute import ComposedLayout, cosize, flatten
-
         flat = self.try_reshape(-1)
         if flat is None or flat.strides != (1,):
             raise ValueError(f"an array under a layout must be contiguous, but its strides are {self.strides}")
@@ -173,7 +173,7 @@ class View:
         lo, hi = reach(shape, strides) if plain is layout else (0, cosize(layout) - 1)
         if 0 not in shape and not 0 <= offset + lo <= offset + hi < self.size:
             raise ValueError(f"{layout} reaches elements {offset + lo} to {offset + hi} of an array of {self.size}")
-        return LaidOut(flat[offset:], layout)
+        return LaidOut(flat._with([(1 - min(lo, 0), -1), (1 + max(hi, 0), 1)], offset=flat.offset + offset), layout)
 
     def _with(self, modes: list[tuple[int, int]], offset: int | None = None, dtype: DType | None = None) -> View:
         shape, strides = zip(*modes, strict=True) if modes else ((), ())
@@ -185,7 +185,7 @@ class View:
 class LaidOut:
     """A kernel's argument whose layout, plain or swizzled, is known at compile time."""
 
-    view: View
+    view: View  # starts at the layout's offset 0, and reaches as far as it does
     layout: Any
 
 

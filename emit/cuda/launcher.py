@@ -95,8 +95,9 @@ def print_launcher(program: ir.Program, inputs: Sequence[Var | ir.Buffer], writt
             "config.attrs = &attribute;",
             "config.numAttrs = 1;",
         ]
+    addresses = ", ".join(f"&{names[parameter]}" for parameter in program.parameters)
     body += [
-        f"void* arguments[] = {{{', '.join(f'&{names[parameter]}' for parameter in program.parameters) or 'nullptr'}}};",
+        f"void* arguments[] = {{{addresses or 'nullptr'}}};",
         f"return cudaLaunchKernelExC(&config, (const void*){program.name}, arguments);",
     ]
     arch = str(program.target).removeprefix("sm_")

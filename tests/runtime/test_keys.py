@@ -1,0 +1,73 @@
+import dataclasses
+import functools
+import types
+
+import numpy as np
+import pytest
+
+from emit.keys import Bounded, fingerprint
+from pycute import Layout
+
+
+class Gain:
+    def __init__(self, by):
+        self.by, self.me = by, self
+
+    def __call__(self, x):
+        return x * self.by
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    tile: object
+
+
+def module_with(n):
+    MODULE.TILE = n
+    return lambda: MODULE.TILE
+
+
+def recursive(n):
+    def walk(depth):
+        return n if depth == 0 else walk(depth - 1)
+
+    return walk
+
+
+def class_with(n):
+    Gain.limit = n
+    return lambda: Gain.limit
+
+
+MODULE = types.ModuleType("user_settings")
+HOLDERS = {
+    "closure": lambda n: lambda: n,
+    "default": lambda n: lambda x=n: x,
+    "keyword default": lambda n: lambda *, x=n: x,
+    "nested function": lambda n: (lambda inner: lambda: inner())(lambda: n),
+    "partial": lambda n: functools.partial(max, n),
+    "cached function": lambda n: functools.cache(lambda: n),
+    "object": Gain,
+    "method": lambda n: Gain(n).__call__,
+    "dataclass": lambda n: Config([n]),
+    "dict": lambda n: {"tile": n},
+    "layout": lambda n: Layout((n, 4)),
+    "array": lambda n: np.full(3, n),
+    "module": module_with,
+    "class": class_with,
+    "recursion": recursive,
+}
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_a_key_follows_the_value_wherever_it_is_held(hold):
+    assert len({fingerprint(hold(2)), fingerprint(hold(2))}) == 1
+    assert fingerprint(hold(2)) != fingerprint(hold(3))
+
+
+def test_a_bounded_table_keeps_its_newest_entries():
+    table = Bounded(8)
+    for i in range(100):
+        assert table.keep(i, -i) == -i
+        assert len(table) <= 8
+    assert table[99] == -99

@@ -1,0 +1,80 @@
+"""Views and overlap tests, against numpy and brute force."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, basic_indices
+
+import emit
+from emit.memory import overlaps_itself
+from emit.view import Scalar, View, row_major
+
+
+def offsets(view):
+    modes = zip(np.indices(view.shape), view.strides, strict=True)
+    return np.asarray(sum((index * stride for index, stride in modes), view.offset))
+
+
+@st.composite
+def views(draw, dtype=emit.float16):
+    shape = draw(array_shapes(min_dims=1, max_dims=4, max_side=4))
+    strides = row_major(shape) if draw(st.booleans()) else tuple(draw(st.integers(-8, 16)) for _ in shape)
+    return View(0, dtype, shape, strides, draw(st.integers(0, 8)))
+
+
+@given(views(), st.data())
+def test_slicing_permuting_and_broadcasting_agree_with_numpy(view, data):
+    index = data.draw(basic_indices(view.shape, allow_newaxis=True))
+    assert np.array_equal(offsets(view[index]), offsets(view)[index])
+    order = data.draw(st.permutations(range(view.ndim)))
+    assert np.array_equal(offsets(view.permute(order)), offsets(view).transpose(order))
+    shape = (2, *(3 if size == 1 else size for size in view.shape))
+    assert np.array_equal(offsets(view.broadcast_to(shape)), np.broadcast_to(offsets(view), shape))
+
+
+@given(views(), st.data())
+def test_reshape_gives_a_view_exactly_when_one_exists(view, data):
+    shape, left = [], view.size
+    for _ in range(data.draw(st.integers(0, 3))):
+        shape.append(data.draw(st.sampled_from([d for d in range(1, left + 1) if left % d == 0])))
+        left //= shape[-1]
+    wanted = offsets(view).reshape(*shape, left)
+    steps = [np.diff(wanted, axis=axis) for axis in range(wanted.ndim)]
+    result = view.try_reshape(*shape, -1)
+    assert (result is not None) == all(len(np.unique(step)) <= 1 for step in steps)
+    assert result is None or np.array_equal(offsets(result), wanted)
+
+
+@given(views())
+def test_self_overlap_is_exact_for_small_views(view):
+    assert overlaps_itself(view) == (len(np.unique(offsets(view))) < view.size)
+
+
+@given(views(np.dtype(np.complex64)))
+def test_the_parts_of_a_complex_view(view):
+    assert view.real.dtype == np.float32
+    assert np.array_equal(offsets(view.real), 2 * offsets(view))
+    assert np.array_equal(offsets(view.imag), 2 * offsets(view) + 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides"), [((5, 1), (1, 1)), ((1, 5), (1, 1)), ((1, 1), (1, 1)), ((1, 3, 8), (7, 8, 1))]
+)
+def test_a_mode_of_size_one_never_stands_in_the_way_of_tma(shape, strides):
+    view = View(0, emit.float16, shape, strides)
+    assert (view.strides.count(1), view.alignment) == (1, 16)
+
+
+def test_reinterpreting_the_type():
+    view = View(0, emit.float16, (3, 8), (16, 1), 4)
+    assert view.view(emit.uint64) == View(0, emit.uint64, (3, 2), (4, 1), 1)
+    assert view.view(emit.uint64).view(emit.float16) == view
+    with pytest.raises(ValueError, match="no view as uint64"):
+        view[:, 1:5].view(emit.uint64)
+
+
+@pytest.mark.parametrize("value", [0.5, 2**31, float("nan"), "1", 1j, None])
+def test_a_scalar_is_never_silently_changed(value):
+    with pytest.raises((TypeError, ValueError)):
+        Scalar(0, emit.int32).convert(value)
