@@ -1,0 +1,162 @@
+"""Global memory that several blocks use: atomics, flags and fences."""
+
+import numpy as np
+import pytest
+
+import emit
+from emit import block_idx, syncthreads, thread_idx, when
+from emit.isa import memory
+from emit.lang.trace import tracer
+
+
+def fetch(instruction, *arguments):
+    """Run an instruction whose first operand is its result."""
+    result = emit.registers(next(iter(instruction.operands.values())).dtype, 1)
+    tracer().issue(instruction, result.ref(), *arguments)
+    return result
+
+
+def test_two_blocks_write_one_address(fault_of):
+    @emit.kernel
+    def overlap(x):
+        x[60 * block_idx.x + thread_idx.x] = 1
+
+    fault = fault_of("race", "x[60", overlap, np.zeros(124, np.float32), grid=2)
+    assert (fault.block, fault.threads, fault.coordinate) == ((1, 0, 0), (0, 1, 2, 3), (60,))
+    assert "thread 60 of block (0, 0, 0)" in str(fault)
+
+
+@pytest.mark.parametrize("writer", range(3))
+def test_one_block_writes_what_others_read(fault_of, writer):
+    @emit.kernel
+    def spoil(x, y):
+        y[block_idx.x, thread_idx.x] = x[0]
+        syncthreads()
+        with when((block_idx.x == writer) & (thread_idx.x == 0)):
+            x[0] = 1
+
+    fault_of("race", "x[0]", spoil, np.zeros(1, np.float32), np.zeros((3, 64), np.float32), grid=3)
+
+
+@pytest.mark.parametrize("bins", [1, 5, 200])
+def test_atomics_give_each_lane_its_turn(backend, bins):
+    @emit.kernel
+    def histogram(keys, counts, tickets):
+        i = 64 * block_idx.x + thread_idx.x
+        tickets[i] = fetch(memory.atomic("add", "global", emit.int32), counts.ref(emit.let(keys[i])), 1)
+
+    keys = np.random.default_rng(0).integers(0, bins, 192, np.int32)
+    counts, tickets = np.zeros(bins, np.int32), np.zeros(192, np.int32)
+    histogram.launch(keys, counts, tickets, grid=3, block=64, backend=backend)
+    np.testing.assert_array_equal(counts, np.bincount(keys, minlength=bins))
+    assert all(sorted(tickets[keys == key]) == list(range(counts[key])) for key in range(bins))
+
+
+def test_an_ordinary_read_races_with_atomics(fault_of):
+    @emit.kernel
+    def peek(total, y):
+        fetch(memory.atomic("add", "global", emit.int32), total.ref(0), 1)
+        syncthreads()
+        with when(block_idx.x == 1):
+            y[thread_idx.x] = total[0]
+
+    fault_of("race", "= total[0]", peek, np.zeros(1, np.int32), np.zeros(64, np.int32), grid=2)
+
+
+@emit.kernel
+def relay(x, flags, *, bug=""):
+    """Each block adds one to x after the next block has: the first to start must wait for all the rest."""
+    b, t = block_idx.x, thread_idx.x
+    with when((t == 0) & (b + 1 < emit.grid_dim.x)):
+        read = {
+            "relaxed": lambda: fetch(memory.atomic("add", "global", emit.int32), flags.ref(b + 1), 0),
+            "ordinary": lambda: flags[b + 1],
+        }.get(bug, lambda: fetch(memory.load_acquire(emit.int32), flags.ref(b + 1)))
+        for _ in emit.loop_while(lambda: read() == 0):
+            pass
+    if bug != "no barrier after":
+        syncthreads()
+    x[t] += 1
+    if bug != "no barrier before":
+        syncthreads()
+    with when((t == 0) & (bug != "no release")):
+        tracer().issue(memory.store_release(emit.int32), flags.ref(b), 1)
+
+
+def test_blocks_take_turns_by_release_and_acquire(backend):
+    x = np.zeros(64, np.int32)
+    relay.launch(x, np.zeros(5, np.int32), grid=5, block=64, backend=backend)
+    assert (x == 5).all()
+
+
+@pytest.mark.parametrize(
+    ("bug", "kind", "at"),
+    [
+        ("relaxed", "race", "x[t] += 1"),
+        ("ordinary", "race", "store_release"),
+        ("no barrier after", "race", "x[t] += 1"),
+        ("no barrier before", "race", "x[t] += 1"),
+        ("no release", "deadlock", "loop_while"),
+    ],
+)
+def test_relay_faults(fault_of, bug, kind, at):
+    fault_of(kind, at, relay, np.zeros(64, np.int32), np.zeros(3, np.int32), grid=3, bug=bug)
+
+
+def test_waiting_for_a_block_that_cannot_start(fault_of):
+    with emit.simulated_gpu(sms=1):
+        fault = fault_of(
+            "deadlock", "loop_while", relay, np.zeros(256, np.int32), np.zeros(3, np.int32), grid=3, block=256
+        )
+    assert "2 more cannot start" in str(fault)
+
+
+@emit.kernel
+def last_block_sums(parts, counter, total, *, how):
+    t, last = thread_idx.x, emit.shared(emit.int32, 1)
+    parts[block_idx.x, t] = block_idx.x
+    if how in ("fences", "no second fence"):
+        emit.threadfence()
+    syncthreads()
+    with when(t == 0):
+        add = memory.atomic_add_acq_rel(emit.int32) if how == "acq_rel" else memory.atomic("add", "global", emit.int32)
+        last[0] = fetch(add, counter.ref(0), 1)
+        if how in ("fences", "no first fence"):
+            emit.threadfence()
+    syncthreads()
+    with when(last[0] == emit.grid_dim.x - 1):
+        for b in emit.loop(emit.grid_dim.x):
+            total[t] += parts[b, t]
+
+
+def sum_arrays():
+    return np.zeros((6, 64), np.int32), np.zeros(1, np.int32), np.zeros(64, np.int32)
+
+
+@pytest.mark.parametrize("how", ["acq_rel", "fences"])
+def test_the_last_block_sees_every_other(backend, how):
+    arrays = sum_arrays()
+    last_block_sums.launch(*arrays, grid=6, block=64, backend=backend, how=how)
+    assert (arrays[2] == 15).all()
+
+
+@pytest.mark.parametrize("how", ["no first fence", "no second fence"])
+def test_relaxed_atomics_need_both_fences(fault_of, how):
+    fault_of("race", "+= parts[", last_block_sums, *sum_arrays(), grid=6, how=how)
+
+
+def test_a_lock_protects_ordinary_accesses(backend):
+    @emit.kernel
+    def locked(lock, x):
+        with when(thread_idx.x % 32 == 0):
+            take = memory.compare_and_swap("global", emit.int32)
+            for _ in emit.loop_while(lambda: fetch(take, lock.ref(0), 0, 1) != 0):
+                pass
+            emit.threadfence()
+            x[0] += 1
+            emit.threadfence()
+            fetch(memory.atomic("exch", "global", emit.int32), lock.ref(0), 0)
+
+    x = np.zeros(1, np.int32)
+    locked.launch(np.zeros(1, np.int32), x, grid=3, block=96, backend=backend)
+    assert x[0] == 9
