@@ -105,7 +105,7 @@ class Reader:
         """Call a function, blaming the token for whatever it refuses."""
         try:
             return function(*args, **named)
-        except (ValueError, TypeError, ArithmeticError, LookupError) as error:
+        except (ValueError, TypeError, ArithmeticError, LookupError, AttributeError) as error:
             message = re.sub(r"^\S+\(\) (?=takes|missing|got)", lambda _: f"{at.text} ", str(error))
             raise self.tokens.error(message, at.start) from None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,12 @@ from pycute.pictures.subjects import figure_of
 from pycute.pictures.svg import to_svg
 from pycute.pictures.terminal import print_figure, to_text
 from pycute.pictures.tikz import to_tikz
+
+_FORMATS: dict[str, Callable[[Figure], str]] = {
+    ".svg": to_svg,
+    ".tex": to_tikz,
+    ".txt": lambda figure: to_text(figure) + "\n",
+}
 
 
 class Picture:
@@ -38,10 +45,10 @@ class Picture:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.svg`, `.tex` or `.txt` file, whole or not at all."""
         target = Path(path)
-        render = {".svg": self.svg, ".tex": self.tikz, ".txt": lambda: self.text() + "\n"}.get(target.suffix.lower())
+        render = _FORMATS.get(target.suffix.lower())
         if render is None:
             raise LayoutError(f"cannot save {target}: a picture's name ends in .svg, .tex (TikZ) or .txt")
-        content = render()
+        content = render(self._figure)
         partial = target.with_name(f".{target.name}.{os.getpid()}")
         try:
             partial.write_text(content, encoding="utf-8")
