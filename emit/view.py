@@ -230,7 +230,8 @@ def _normalise(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, .
     unit = None
     if all(stride != 1 for _, stride in real):
         ones = [mode for mode, size in enumerate(shape) if size <= 1]
-        unit = next((mode for mode in reversed(ones) if strides[mode] == 1 or mode == len(shape) - 1), None)
+        last = len(shape) - 1 if shape[-1] <= 1 else None
+        unit = next((mode for mode in reversed(ones) if strides[mode] == 1), last)
     beyond = -(-max((size * abs(stride) for size, stride in real), default=0) // VECTOR_BYTES) * VECTOR_BYTES
     filler = beyond if 0 < beyond <= NARROW else VECTOR_BYTES
     return tuple(strides[mode] if size > 1 else 1 if mode == unit else filler for mode, size in enumerate(shape))

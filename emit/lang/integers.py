@@ -35,10 +35,10 @@ class _Dim3:
         }[self._name]
         if lo == hi:
             return lo
-        if name not in program.builtins:
-            program.builtins[name] = var(name, lo, hi, program.cluster[axis] if self._name == "gridDim" else 1)
-            state.live.add(program.builtins[name])
-        return program.builtins[name]
+        if name not in state.builtins:
+            state.builtins[name] = var(name, lo, hi, program.cluster[axis] if self._name == "gridDim" else 1)
+            state.inputs[state.builtins[name]] = False
+        return state.builtins[name]
 
     @property
     def x(self) -> Int:

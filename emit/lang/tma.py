@@ -54,7 +54,8 @@ def tma_tensor(tensor: Tensor, *, tf32: bool = False) -> pycute.Tensor:
     steps = [tensor.offset, *(stride for m, (_, stride) in enumerate(modes) if m != units[0])]
     if tensor.data.align % 16 or any(divisor_of(step) * tensor.dtype.itemsize % 16 for step in steps):
         raise TraceError(f"TMA needs the address and strides of {tensor} to be multiples of 16 bytes")
-    if any(unknown not in state.inputs for x in (*steps, *(size for size, _ in modes)) for unknown in variables(x)):
+    parameters = state.inputs.keys() - state.builtins.values()
+    if any(unknown not in parameters for x in (*steps, *(size for size, _ in modes)) for unknown in variables(x)):
         raise TraceError("the host encodes TMA's tensor, so pass it whole to tma_tensor, and tile the result")
     with when(thread_rank() == 0):
         prefetches = state.blocks[-1]

@@ -49,6 +49,7 @@ class Tracer:
         self.live: set[object] = set()
         self.born: dict[object, ir.Line] = {}
         self.inputs: dict[ir.Parameter, bool] = {}  # every parameter, and whether the kernel uses it
+        self.builtins: dict[str, Var] = {}  # among the inputs too, though the hardware passes them
         self.static: set[Var] = set()  # constant once loops are unrolled, and so fit to index registers
         self.finishers: list[Callable[[ir.Program], None]] = []
         self.memo: dict[object, Any] = {}
@@ -99,6 +100,10 @@ class Tracer:
     def leave(self) -> None:
         self.blocks.pop()
         self.live.difference_update(self.scopes.pop())
+
+    def in_loop(self) -> bool:
+        """Whether the statement being traced may run more than once."""
+        return any(isinstance(block[-1], ir.Loop | ir.While) for block in self.blocks[:-1])
 
     def use(self, argument: Any, repeat: Var | None = None) -> None:
         """Check that everything in an argument is in scope, and note the parameters among it."""
@@ -155,6 +160,14 @@ def tracer() -> Tracer:
         raise TraceError("this belongs inside a function decorated with @emit.kernel") from None
 
 
+def entry(make: Callable[..., Instruction], *parameters: Any) -> Instruction:
+    """An instruction of the table, whose refusal of the parameters is the kernel's mistake."""
+    try:
+        return make(*parameters)
+    except (TypeError, ValueError) as error:
+        raise TraceError(str(error)) from None
+
+
 def trace(
     function: Callable[..., Any],
     args: tuple[Any, ...],
@@ -186,6 +199,7 @@ def trace(
         raise _locate(error) from None
     finally:
         _active.reset(token)
+    program.builtins = {name: builtin for name, builtin in state.builtins.items() if state.inputs.pop(builtin)}
     program.parameters = [parameter for parameter, used in state.inputs.items() if used]
     return program
 

@@ -1,0 +1,328 @@
+"""`emit.gemm`: checks a call, puts it in the kernels' form, and picks the family that serves it."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from emit import dtypes
+from emit.dtypes import DType
+from emit.kernels import hopper_plan
+from emit.kernels.epilogue import ACTIVATIONS, Epilogue
+from emit.kernels.hopper_choice import choose
+from emit.kernels.hopper_config import HopperConfig
+from emit.kernels.permute import plan_copy
+from emit.kernels.problem import Problem
+from emit.kernels.summation import plan_summation
+from emit.launch import dispatch, plan_for
+from emit.plan import Builder, Plan
+from emit.view import Scalar, View
+
+_INPUTS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64, dtypes.int8, dtypes.uint8)
+_INPUTS_TEXT = "float16, bfloat16, float32, float64, int8, uint8, complex64, complex128 or 8-bit floats"
+_NUMBERS = ("alpha", "beta", "scale_a", "scale_b")
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 1,
+    out: Any = None,
+    out_dtype: Any = None,
+    epilogue: str | Callable[..., Any] | None = None,
+    epilogue_args: Sequence[Any] = (),
+    scale_a: Any = None,
+    scale_b: Any = None,
+    math: str | None = None,
+    config: Any = None,
+    arch: str | None = None,
+    stream: Any = None,
+    backend: str = "auto",
+) -> Any:
+    """`epilogue(alpha * (a @ b) + beta * c, *epilogue_args)`, as the same kind of array as the arguments.
+
+    `a` is (M, K) and `b` is (K, N), with any strides; leading dimensions are batches, as in `numpy.matmul`. `c` and
+    `epilogue_args` broadcast to the result. `scale_a` and `scale_b` scale 8-bit inputs: one number, or one for each
+    row of `a` or column of `b`. float32 is multiplied in full precision unless `math="tf32"`.
+
+    >>> import numpy as np
+    >>> a = np.arange(6, dtype=np.float16).reshape(2, 3)
+    >>> gemm(a, a.T, alpha=2, backend="sim")
+    array([[ 10.,  28.],
+           [ 28., 100.]], dtype=float16)
+    """
+    options = {"choices": (out_dtype, epilogue, math, config)}
+    if c is None and scale_a is None and scale_b is None and type(alpha) is int and alpha == 1 and epilogue_args == ():
+        return dispatch(_plan, (a, b, out), (), options, stream, backend, arch)  # the commonest call, kept short
+    arrays, scalars = _split((a, b, out), c, (alpha, beta, scale_a, scale_b), epilogue_args, options)
+    return dispatch(_plan, arrays, scalars, options, stream, backend, arch)
+
+
+def plan_gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 1,
+    out: Any = None,
+    out_dtype: Any = None,
+    epilogue: str | Callable[..., Any] | None = None,
+    epilogue_args: Sequence[Any] = (),
+    scale_a: Any = None,
+    scale_b: Any = None,
+    math: str | None = None,
+    config: Any = None,
+    arch: str | None = None,
+    stream: Any = None,
+    backend: str = "auto",
+) -> Plan:
+    """What `gemm` would run for these arguments: its `.config` and `.kernels`. It runs nothing and needs no GPU."""
+    options = {"choices": (out_dtype, epilogue, math, config)}
+    arrays, _ = _split((a, b, out), c, (alpha, beta, scale_a, scale_b), epilogue_args, options)
+    return plan_for(_plan, arrays, options, arch, backend)
+
+
+def _split(
+    matrices: tuple[Any, ...], c: Any, factors: tuple[Any, ...], arguments: Sequence[Any], options: dict[str, Any]
+) -> tuple[list[Any], list[Any]]:
+    """Sort a call into arrays and run-time numbers. `options["kinds"]` says what each factor and argument was."""
+    if not isinstance(arguments, tuple | list):
+        raise TypeError(f"epilogue_args must be a tuple, such as (x,), not {type(arguments).__name__}")
+    values = [*factors, *arguments]
+    kinds = [_kind(value) for value in values]
+    for name, value, kind in zip(_NUMBERS[:2], values, kinds, strict=False):
+        if kind in ("array", None):
+            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if c is None or values[1] == 0:
+        c, values[1] = None, 1
+    kinds[:2] = [None if value == 1 else kind for value, kind in zip(values[:2], kinds, strict=False)]
+    arrays = [
+        *matrices,
+        c,
+        *(value if kind == "array" else None for value, kind in zip(values[2:], kinds[2:], strict=True)),
+    ]
+    scalars = []
+    for value, kind in zip(values, kinds, strict=True):
+        scalars += (0, 0) if kind in ("array", None) else (value.real, value.imag)
+    options["kinds"] = tuple(kinds)
+    return arrays, scalars
+
+
+def _kind(value: Any) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, float | np.floating):
+        return "whole" if value.is_integer() and abs(value) < 2**31 else "real"
+    if isinstance(value, numbers.Integral):
+        return "whole" if abs(int(value)) < 2**31 else "real"
+    if isinstance(value, numbers.Complex):
+        return "complex" if value.imag else "real"
+    return "real" if isinstance(value, np.generic) and value.dtype in dtypes.FLOATS else "array"
+
+
+def _plan(
+    builder: Builder,
+    a: View | None,
+    b: View | None,
+    out: View | None,
+    c: View | None = None,
+    scale_a: View | None = None,
+    scale_b: View | None = None,
+    *epilogue_args: View | None,
+    choices: tuple[Any, ...],
+    kinds: tuple[str | None, ...] = (None,) * 4,
+) -> View:
+    out_dtype, function, math, config = choices
+    if a is None or b is None:
+        raise TypeError(f"{'a' if a is None else 'b'} must be an array, not None")
+    sum_type = _sum_type(a, b, math)
+    shape, restore = _result_shape(a, b)
+    a, b = (a[None] if a.ndim == 1 else a), (b[:, None] if b.ndim == 1 else b)
+    scaled = any(kinds[2:4])
+    if scaled and a.itemsize != 1:
+        raise ValueError(f"scale_a and scale_b are for 8-bit inputs, not {a.dtype}; use alpha or an epilogue")
+    dtype = _result_type(a, out, out_dtype)
+    if out is not None and out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    result = out or builder.output(shape, dtype)
+    for operand in (c, *epilogue_args):
+        builder.allow_alias(operand, out)
+
+    def like_result(name: str, operand: View) -> View:
+        if operand.dtype.kind == "c" and sum_type.kind != "c":
+            raise TypeError(f"{name} is {operand.dtype}, but the product of {a.dtype} is real")
+        try:
+            return operand.broadcast_to(shape)[restore]
+        except ValueError:
+            raise ValueError(
+                f"{name} has shape {operand.shape}, which does not broadcast to the result's {shape}"
+            ) from None
+
+    def number(position: int) -> Any:
+        kind = kinds[position]
+        if kind == "complex" and (sum_type.kind != "c" or position > 1):
+            raise TypeError(
+                f"{(*_NUMBERS, 'an epilogue argument')[min(position, 4)]} is complex, but {a.dtype} is real"
+            )
+        if kind is None or sum_type.kind == "c":
+            return kind and tuple(Scalar(2 * position + part, np.finfo(sum_type).dtype) for part in (0, 1))
+        exact = kind == "whole" and dtype.kind in "iu"
+        return Scalar(2 * position, dtypes.float32 if sum_type.kind == "i" and not exact else sum_type)
+
+    d = result[restore]
+    if None in kinds[4:] or (epilogue_args and (function is None or isinstance(function, str))):
+        raise ValueError("epilogue_args are arrays or numbers for an epilogue that is a Python function")
+    epilogue = Epilogue(
+        alpha=number(0),
+        beta=number(1),
+        c=c and like_result("c", c),
+        scale_a=_scale("scale_a", scale_a, d.shape, -2) if scale_a else number(2),
+        scale_b=_scale("scale_b", scale_b, d.shape, -1) if scale_b else number(3),
+        function=_function(function, sum_type),
+        arguments=tuple(
+            like_result(f"epilogue_args[{i}]", x) if x else number(4 + i) for i, x in enumerate(epilogue_args)
+        ),
+    )
+    if d.size:
+        batch = d.shape[:-2]
+        a, b = (x.broadcast_to(*batch, *x.shape[-2:]) for x in (a, b))
+        if b.shape[-2] and not any(s for size, s in zip(batch, b.strides, strict=False) if size > 1):
+            a, b, d, epilogue = _folded(a, b, d, epilogue)
+        _multiply(builder, a, b, d, epilogue, math, config, sum_type)
+    return result
+
+
+def _multiply(
+    builder: Builder, a: View, b: View, d: View, epilogue: Epilogue, math: str | None, config: Any, sum_type: DType
+) -> None:
+    flat_d = d.try_reshape(-1, *d.shape[-2:])
+    staged = builder.scratch(d.shape, d.dtype) if flat_d is None else d
+    epilogue = epilogue.map(lambda operand: arrange(builder, operand))
+    if a.shape[-1] == 0 and sum_type.kind != "c":
+        plan_summation(builder, None, arrange(builder, staged), epilogue, sum_type)
+    else:
+        if a.shape[-1] == 0:
+            a, b = (builder.scratch((1,), a.dtype, zero=True).broadcast_to(*x.shape[:-1], 1) for x in (a, b.mT))
+            b = b.mT
+        problem = Problem(arrange(builder, a), arrange(builder, b.mT), arrange(builder, staged), epilogue, math)
+        plan_problem(builder, problem, config)
+    if flat_d is None:
+        plan_copy(builder, staged, d)
+
+
+def plan_problem(builder: Builder, problem: Problem, config: Any) -> None:
+    """Hand a problem to the family of kernels that the configuration names, or else the fastest that serves it."""
+    served = hopper_plan.serves(problem, builder.target)
+    if not (served if config is None else isinstance(config, HopperConfig) or getattr(config, "mainloop", "") == "tma"):
+        from emit.kernels import portable
+        from emit.kernels.mma_core import MmaCore
+
+        if config is not None and not isinstance(config, MmaCore):
+            raise TypeError(f"config must be an emit.MmaCore, or the config of a plan, not {config!r}")
+        return portable.plan(builder, problem, config)
+    if not served:
+        raise ValueError(
+            f'the TMA mainloop needs sm_90a and 8- or 16-bit inputs, or float32 with math="tf32"; '
+            f"this is {problem.a.dtype} on {builder.target}"
+        )
+    chosen = config or choose(problem, builder.sms)
+    chosen = chosen if isinstance(chosen, HopperConfig) else hopper_plan.from_mma_core(chosen, problem)
+    hopper_plan.check(chosen, problem, builder.target)
+    hopper_plan.plan(builder, problem, chosen)
+    builder.config = config or builder.config
+
+
+def arrange(builder: Builder, x: View) -> View:
+    """(batches..., rows, columns) as (rows, columns, batch), through a copy if the batches do not make one mode."""
+    shape = (prod(x.shape[:-2]), *x.shape[-2:])
+    flat = x.try_reshape(shape)
+    if flat is None:
+        distinct = x[(..., *(slice(None if stride else 1) for stride in x.strides[-2:]))]
+        packed = builder.scratch(distinct.shape, x.dtype)
+        plan_copy(builder, distinct, packed)
+        flat = packed.broadcast_to(x.shape).reshape(shape)
+    return flat.permute(1, 2, 0)
+
+
+def _folded(a: View, b: View, d: View, epilogue: Epilogue) -> tuple[View, View, View, Epilogue]:
+    """With one `b` for all batches, the batches of `a` are just more rows, if every array's strides agree."""
+    if any(x.try_reshape(-1, x.shape[-1]) is None for x in (a, d, *epilogue.operands)):
+        return a, b, d, epilogue
+
+    def fold(x: View) -> View:
+        return x.reshape(-1, x.shape[-1])
+
+    return fold(a), b[(0,) * (b.ndim - 2)], fold(d), epilogue.map(fold)
+
+
+def _sum_type(a: View, b: View, math: str | None) -> DType:
+    both_fp8 = a.dtype in dtypes.FLOAT8S and b.dtype in dtypes.FLOAT8S
+    for name, x in (("a", a), ("b", b)):
+        if x.dtype not in (*_INPUTS, *dtypes.COMPLEXES, *dtypes.FLOAT8S):
+            raise TypeError(f"{name} is {x.dtype}, which is not supported; gemm takes {_INPUTS_TEXT}")
+    if a.dtype != b.dtype and not both_fp8:
+        raise TypeError(f"a is {a.dtype} and b is {b.dtype}, but they must have the same type")
+    if math not in (None, "tf32") or (math and a.dtype not in (dtypes.float32, dtypes.complex64)):
+        raise ValueError(f'math is None, or "tf32" for float32 inputs; not {math!r} for {a.dtype}')
+    if a.dtype.kind in "iu":
+        return dtypes.int32
+    return a.dtype if a.itemsize > 4 else dtypes.float32
+
+
+def _result_type(a: View, out: View | None, out_dtype: Any) -> DType:
+    default = dtypes.int32 if a.dtype.kind in "iu" else dtypes.bfloat16 if a.dtype in dtypes.FLOAT8S else a.dtype
+    dtype = (out.dtype if out else default) if out_dtype is None else dtypes.as_dtype(out_dtype)
+    if out and out.dtype != dtype:
+        raise TypeError(f"out is {out.dtype}, but out_dtype is {dtype}")
+    if (dtype.kind == "c") != (a.dtype.kind == "c") or dtype.kind == "b":
+        raise TypeError(f"the product of {a.dtype} cannot be stored as {dtype}")
+    return dtype
+
+
+def _result_shape(a: View, b: View) -> tuple[tuple[int, ...], tuple[Any, ...]]:
+    """The shape that `numpy.matmul` gives, and the index that puts back the modes it drops for vectors."""
+    if not a.ndim or not b.ndim:
+        raise ValueError(f"a and b must be matrices or vectors, but their shapes are {a.shape} and {b.shape}")
+    if a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        raise ValueError(
+            f"shapes {a.shape} and {b.shape} do not multiply: "
+            f"a has {a.shape[-1]} columns and b has {b.shape[-min(2, b.ndim)]} rows"
+        )
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"the batches of shapes {a.shape} and {b.shape} do not broadcast") from None
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+    return shape, (..., *(slice(None) if x.ndim > 1 else None for x in (a, b)))
+
+
+def _scale(name: str, scale: View, shape: tuple[int, ...], mode: int) -> View:
+    """One factor, or one for each row (`mode` -2) or column (-1), broadcast to the result's shape."""
+    wanted = (*shape[:-2], *((shape[-2], 1) if mode == -2 else (1, shape[-1])))
+    if scale.dtype.kind == "c":
+        raise TypeError(f"{name} must be real, not {scale.dtype}")
+    try:
+        return (scale[:, None] if scale.ndim == 1 and mode == -2 else scale).broadcast_to(wanted).broadcast_to(shape)
+    except ValueError:
+        each = "row of a" if mode == -2 else "column of b"
+        raise ValueError(
+            f"{name} has shape {scale.shape}; give one number, or {shape[mode]}: one for each {each}"
+        ) from None
+
+
+def _function(epilogue: Any, sum_type: DType) -> Callable[..., Any] | None:
+    if epilogue is not None and sum_type.kind == "c":
+        raise ValueError("an epilogue takes real values, so complex products cannot have one")
+    if epilogue is None or callable(epilogue):
+        return epilogue  # type: ignore[no-any-return]
+    if not isinstance(epilogue, str) or epilogue not in ACTIVATIONS:
+        raise ValueError(f"epilogue must be a function or one of {', '.join(ACTIVATIONS)}, not {epilogue!r}")
+    return ACTIVATIONS[epilogue]

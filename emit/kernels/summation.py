@@ -1,0 +1,45 @@
+"""The end of a GEMM whose K was split: add the partial sums in order, and apply the epilogue."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from emit import lang
+from emit.dtypes import DType
+from emit.jit import kernel
+from emit.kernels.epilogue import Epilogue
+from emit.lang import Tensor
+from emit.plan import Builder
+from emit.view import View
+from pycute import Layout, ceil_div, copy_atom, idx2crd, local_tile, make_identity_tensor, make_tiled_copy
+
+_COPY = make_tiled_copy(copy_atom("UniversalCopy<uint32_t>", 32), Layout((4, 32), (32, 1)), Layout((1, 4)))
+
+
+@kernel
+def sum_splits(partials: Tensor | None, D: Tensor, epilogue: Epilogue, *, dtype: DType) -> None:
+    """D[m, n, l] = epilogue(sum over s of partials[m, n, s, l]). With no partials, the sums are zero."""
+    tiles = (*(ceil_div(D.shape[mode], _COPY.tile_shape[mode]) for mode in (0, 1)), D.shape[2])
+    n, m, batch = idx2crd(lang.block_idx.x, (tiles[1], tiles[0], tiles[2]))
+
+    def partition(tensor: Any) -> Any:
+        tile = local_tile(tensor[None, None, batch], _COPY.tile_shape, (m, n))
+        return _COPY.get_slice(lang.thread_idx.x).partition_D(tile)
+
+    inside = lang.inside(
+        partition(make_identity_tensor(D.shape)), D.shape if partials is None else partials[None, None, 0, None].shape
+    )
+    sums = lang.full(partition(D).shape, 0, dtype)
+    lang.release_later_grids()
+    lang.wait_for_earlier_grids()
+    if partials is not None:
+        for split in lang.loop(partials.shape[2], unroll=8):
+            part = lang.fragment_like(sums)
+            lang.copy(partition(partials[None, None, split, None]), part, where=inside)
+            sums += part
+    epilogue.store(sums, D, partition)
+
+
+def plan_summation(builder: Builder, partials: View | None, d: View, epilogue: Epilogue, dtype: DType) -> None:
+    blocks = ceil_div(d.shape[0], _COPY.tile_shape[0]) * ceil_div(d.shape[1], _COPY.tile_shape[1]) * d.shape[2]
+    builder.launch(sum_splits, partials, d, epilogue, grid=blocks, block=_COPY.threads, dtype=dtype)
