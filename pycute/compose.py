@@ -9,18 +9,19 @@ may still cancel, and a walk over the reachable remainders decides.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import accumulate, count
+from operator import mul
 from typing import Any
 
 from pycute.basis import ScaledBasis
-from pycute.coordinates import digits, merged_open
+from pycute.coordinates import crd2idx, digits, merged_open
 from pycute.errors import LayoutError
 from pycute.int_tuple import leaves, product, text, unflatten
 from pycute.layout import Layout, assemble, has_basis
 from pycute.proofs import HOW_TO_DECLARE, Facts, ceil_quotient, divisibility, quotient, same
 from pycute.typing import IntTuple, Mode
 
-MAX_STEPS = 1 << 18
+MAX_STEPS = 1 << 20
 
 
 class Refusal(Exception):
@@ -132,7 +133,7 @@ def _split_exactly(outer: list[Mode], last: Any, inner: Sequence[Mode], b: Layou
     flat = [piece for part in pieces for piece in part]
     wrong = walk.counterexample(flat)
     if wrong is not None:
-        index = sum(c * product([size for size, _ in flat[:j]]) for j, c in enumerate(wrong))
+        index = crd2idx(tuple(wrong), tuple(size for size, _ in flat))
         at = index if b is None else unflatten(digits(index, leaves(b.shape)), b.shape)
         needed = walk.at(sum(c * stride for c, (_, stride) in zip(wrong, flat, strict=True)))
         given = sum(walk.at(stride) * c for c, (_, stride) in zip(wrong, flat, strict=True))
@@ -154,8 +155,9 @@ class _Walk:
     def __init__(self, outer: list[Mode], last: Any) -> None:
         self.outer: list[tuple[int, Any]] = outer
         self.last = last
-        self.period: int = product([size for size, _ in outer])
-        self.steps = count()
+        self.boundaries: list[int] = list(accumulate((size for size, _ in outer), mul))
+        self.period = self.boundaries[-1]
+        self.steps = count(step=len(outer))
         known = all(type(getattr(d, "scale", d)) is int for d in (last, *(d for _, d in outer)))
         self.hint = "" if known else "\n  A result with symbols must be right for every value that they can take."
 
@@ -188,8 +190,7 @@ class _Walk:
 
     def _linear_run(self, size: int, stride: int) -> int:
         step, stride = _as_stride(self.at(abs(stride))), abs(stride)
-        boundaries: list[int] = [product([s for s, _ in self.outer[: k + 1]]) for k in range(len(self.outer))]
-        rests = [(boundary, stride % boundary) for boundary in boundaries if stride % boundary]
+        rests = [(boundary, stride % boundary) for boundary in self.boundaries if stride % boundary]
         i = 0
         while rests and i < min(size, self.period):
             i += min(-((i * rest % boundary - boundary) // rest) for boundary, rest in rests)  # on to the next carry
@@ -229,21 +230,14 @@ class _Walk:
         return None
 
     def _can_carry(self, pieces: list[Mode]) -> bool:
-        boundary = 1
-        for extent, _ in self.outer:
-            boundary *= extent
-            if sum((size - 1) * (stride % boundary) for size, stride in pieces) >= boundary:
-                return True
-        return False
+        return any(sum((s - 1) * (d % boundary) for s, d in pieces) >= boundary for boundary in self.boundaries)
 
     def _signs_apart(self, pieces: list[Mode]) -> bool:
         """Whether strides of both signs all stay inside one leaf of A, where it is linear."""
-        below: int = 1
-        for extent, _ in self.outer:
-            if any(stride % (below * extent) for _, stride in pieces):
-                reaches: list[int] = [(size - 1) * stride for size, stride in pieces]
-                return max(sum(r for r in reaches if r > 0), -sum(r for r in reaches if r < 0)) < below * extent
-            below *= extent
+        reaches: list[int] = [(size - 1) * stride for size, stride in pieces]
+        for boundary in self.boundaries:
+            if any(stride % boundary for _, stride in pieces):
+                return max(sum(r for r in reaches if r > 0), -sum(r for r in reaches if r < 0)) < boundary
         return True
 
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import pycute
 from pycute import ComposedLayout, Layout, LayoutError, Swizzle, compatible, depth, flatten, make_layout, size
-from pycute.strategies import layouts, shapes, swizzled_layouts
+from pycute.strategies import layouts, shapes, swizzled_layouts, tilers
 
 SOAK_CASES = int(os.environ.get("SOAK_CASES", "300"))
 
@@ -304,3 +304,21 @@ def test_inverses_of_swizzled_layouts(z):
     right, left = attempt(pycute.right_inverse, z), attempt(pycute.left_inverse, z)
     assert right is None or [z(right(i)) for i in range(size(right))] == list(range(size(right)))
     assert left is None or all(z(left(z(i))) == z(i) for i in range(size(z)))
+
+
+def test_a_walk_that_would_be_long_is_refused_by_its_limit():
+    # Each step carries across both boundaries, and the two carries cancel.
+    a = Layout((2**30, 2, 2), (1, 2**30 + 1, 2**31 + 1))
+    with pytest.raises(LayoutError, match="limit of 1048576 steps"):
+        pycute.composition(a, Layout(2**29, 2**31 - 1))
+
+
+@pytest.mark.parametrize("kind", ["divide", "product"])
+@given(layouts(shapes(max_size=24)).flatmap(lambda a: st.tuples(st.just(a), tilers(a.shape))))
+def test_the_regrouped_forms_keep_the_same_leaves(kind, pair):
+    def found(form):
+        result = attempt(getattr(pycute, f"{form}_{kind}"), *pair)
+        return result and [leaf for leaf in leaves(result) if leaf[0] > 1]
+
+    logical, zipped, tiled, flat = map(found, ("logical", "zipped", "tiled", "flat"))
+    assert zipped == tiled == flat and (logical and sorted(logical)) == (zipped and sorted(zipped))
