@@ -1,0 +1,92 @@
+"""What a call costs the host: when it is warm, and the first time, with nothing cached."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import emit
+from emit.bench.timing import random_sets
+from emit.bench.workloads import Workload, check
+
+_CALLS = 300  # between waits: too few to fill the driver's queue, which would make the host wait for the GPU
+
+tl: Any = None  # triton.language, which Triton looks up among a kernel's globals
+
+
+def warm_call(size: int, rounds: int = 15) -> dict[str, Any]:
+    import torch
+
+    a, b, out = random_sets(3, (size, size), torch.bfloat16)
+    b = b.T
+    sides = {"ours": emit.gemm, "peer": torch.mm}
+    found = check(_product(a, b, lambda: emit.gemm(a, b, out=out)))
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for turn in range(rounds):
+        for name in sorted(sides, reverse=bool(turn % 2)):
+            call = sides[name]
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(_CALLS):
+                call(a, b, out=out)
+            times[name].append((time.perf_counter() - start) / _CALLS)
+    return found | {f"{name}_us": 1e6 * statistics.median(seconds) for name, seconds in times.items()}
+
+
+def first_call(size: int, dtype: str) -> dict[str, Any]:
+    """From the call to its result. A process's very first also pays for starting each side's compiler."""
+    import torch
+
+    a, b, ours, theirs = random_sets(4, (size, size), getattr(torch, dtype))
+    b = b.T
+
+    def microseconds(call: Callable[[], object]) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        return 1e6 * (time.perf_counter() - start)
+
+    with tempfile.TemporaryDirectory() as empty:
+        with mock.patch.dict(os.environ, EMIT_CACHE_DIR=f"{empty}/emit", TRITON_CACHE_DIR=f"{empty}/triton"):
+            matmul = _triton_matmul()
+            times = {
+                "ours_us": microseconds(lambda: emit.gemm(a, b, out=ours)),
+                "peer_us": microseconds(lambda: matmul(a, b, theirs)),
+            }
+    return times | check(_product(a, b, lambda: emit.gemm(a, b, out=ours), lambda: theirs))
+
+
+def _product(a: Any, b: Any, ours: Callable[[], Any], peer: Callable[[], Any] | None = None) -> Workload:
+    return Workload(lambda _: ours(), lambda _: peer() if peer else a @ b, lambda: a.double() @ b.double(), 1)
+
+
+def _triton_matmul() -> Callable[[Any, Any, Any], None]:
+    """A plain Triton kernel for K-major operands, with one tile shape and no tuning."""
+    global tl
+    triton, tl = importlib.import_module("triton"), importlib.import_module("triton.language")
+
+    def matmul(a, b, out, M, N, K):  # type: ignore[no-untyped-def]
+        m = tl.program_id(0) * 128 + tl.arange(0, 128)[:, None]
+        n = tl.program_id(1) * 256 + tl.arange(0, 256)[None, :]
+        sums = tl.zeros((128, 256), tl.float32)
+        for start in range(0, K, 64):
+            k = start + tl.arange(0, 64)
+            left = tl.load(a + m * K + k[None, :], mask=(m < M) & (k[None, :] < K), other=0.0)
+            right = tl.load(b + n * K + k[:, None], mask=(n < N) & (k[:, None] < K), other=0.0)
+            sums = tl.dot(left, right, sums)
+        tl.store(out + m * N + n, sums.to(out.dtype.element_ty), mask=(m < M) & (n < N))
+
+    kernel = triton.jit(matmul)
+
+    def launch(a: Any, b: Any, out: Any) -> None:
+        (m, k), n = a.shape, b.shape[1]
+        kernel[triton.cdiv(m, 128), triton.cdiv(n, 256)](a, b, out, m, n, k, num_warps=8, num_stages=3)
+
+    return launch

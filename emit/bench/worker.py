@@ -1,0 +1,123 @@
+"""Measurements run in a child process, since a kernel that faults or hangs spoils all later GPU work in its own."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import multiprocessing
+import os
+import platform
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from emit import nvrtc
+from emit.bench import timing
+
+CASE_SECONDS = 60
+_START_SECONDS = 120
+
+
+class Worker:
+    """Calls functions in a child process, and starts another when that one can no longer use the GPU."""
+
+    def __init__(self, prepare: Callable[[], object], healthy: Callable[[], object]) -> None:
+        self._hooks = prepare, healthy
+        self._process: Any = None
+        self._pipe: Any = None
+
+    def call(self, function: Callable[[], dict[str, Any]], seconds: float = CASE_SECONDS) -> dict[str, Any]:
+        """What the function returns, or else `{"problem": why}`."""
+        if self._process is None:
+            context = multiprocessing.get_context("spawn")
+            self._pipe, theirs = context.Pipe()
+            self._process = context.Process(target=_serve, args=(theirs, *self._hooks), daemon=True)
+            self._process.start()
+            theirs.close()
+            failure = self._receive(_START_SECONDS)
+            if failure:
+                self.close()
+                return failure
+        self._pipe.send(function)
+        return self._receive(seconds)
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+            self._pipe.close()
+            self._process = None
+
+    def _receive(self, seconds: float) -> dict[str, Any]:
+        result: dict[str, Any]
+        try:
+            late = {"problem": f"no result after {seconds:g} s"}, False
+            result, alive = self._pipe.recv() if self._pipe.poll(seconds) else late
+        except (EOFError, ConnectionError):
+            self._process.join(5)
+            result, alive = {"problem": f"the process ended with status {self._process.exitcode}"}, False
+        if not alive:
+            self.close()
+        return result
+
+
+def _serve(pipe: Any, prepare: Callable[[], object], healthy: Callable[[], object]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
+    function: Callable[[], Any] = prepare
+    while True:
+        result = _attempt(function)
+        pipe.send((result, "problem" not in result or "problem" not in _attempt(healthy)))
+        try:
+            function = pipe.recv()
+        except EOFError:
+            return
+
+
+def _attempt(function: Callable[[], Any]) -> dict[str, Any]:
+    try:
+        return function() or {}
+    except Exception as error:
+        return {"problem": f"{type(error).__name__}: {error}"}
+
+
+def prepare_gpu() -> None:
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # 8 times 4096 KiB, as NVIDIA advises for Hopper
+    os.environ["CUBLASLT_WORKSPACE_SIZE"] = "32768"
+    import torch
+
+    torch.manual_seed(0)
+    torch.cuda.synchronize()
+
+
+def gpu_works() -> None:
+    import torch
+
+    torch.randn(1, device=timing.DEVICE).item()
+
+
+def machine() -> dict[str, Any]:
+    """The card, and the version of everything that a figure depends on."""
+    import torch
+
+    card, versions = torch.cuda.get_device_properties(timing.DEVICE), {}
+    for name, packages in {
+        "cuBLAS": ("nvidia-cublas", "nvidia-cublas-cu12"),
+        "Triton": ("triton",),
+        "cuda-bindings": ("cuda-bindings",),
+        "pycute-emit": ("pycute-emit",),
+    }.items():
+        found = (each for package in packages for each in importlib.metadata.distributions(name=package))
+        versions[name] = next((each.version for each in found), None)
+    return {
+        "gpu": card.name,
+        "sms": card.multi_processor_count,
+        "l2_bytes": card.L2_cache_size,
+        "versions": {
+            "driver": timing.driver_version(),
+            "PyTorch": str(torch.__version__),
+            "CUDA": torch.version.cuda,
+            "cuDNN": torch.backends.cudnn.version(),
+            "NVRTC": ".".join(map(str, nvrtc.version())),
+            "Python": platform.python_version(),
+            **versions,
+        },
+    }
