@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 
 
 class Block:
+    shared: Memory
+    barriers: BlockBarriers
+    warpgroups: Warpgroups
+
     def __init__(self, cluster: Cluster, rank: int) -> None:
         launch = cluster.launch
         program, size = launch.program, launch.program.threads
@@ -116,7 +120,7 @@ class Block:
 
     def gather(self, group: Group, lanes: int, needs_all: bool) -> bool:
         """Hold back the warps or warpgroups that are not all here. Says whether there are any."""
-        short = self._absent(group, lanes, needs_all).any(axis=1)[group.team.ids // lanes]
+        short = np.asarray(self._absent(group, lanes, needs_all).any(axis=1))[group.team.ids // lanes]
         if short.any():
             held = group if short.all() else self.split(group, short)
             held.gathering = lanes, needs_all

@@ -6,7 +6,9 @@ address, and the records that a thread has acquired are searched only when an ac
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,22 +22,37 @@ if TYPE_CHECKING:
     from emit.sim.operands import Step
 
 
+@dataclass(eq=False, slots=True)
 class Release:
-    """A clock, as runs of equal times, and the releases that came before it."""
+    """A cluster's clock, as runs of equal times, and the releases that came before it."""
 
-    __slots__ = ("before", "starts", "times")
-
-    def __init__(self, starts: Array, times: Array, before: list[Release]) -> None:
-        self.starts, self.times, self.before = starts, times, before
+    cluster: int
+    starts: Array
+    times: Array
+    before: list[Release]
 
     def covers(self, agents: Array, times: Array) -> Array:
         return np.asarray(self.times[self.starts.searchsorted(agents, side="right") - 1] >= times)
 
 
-class _Acquired(NamedTuple):
-    release: Release
-    threads: Array
-    time: int
+class _Acquired:
+    """A release that some threads took up. Those before it are indexed only as far back as anyone has to look."""
+
+    def __init__(self, release: Release, threads: Array, time: int) -> None:
+        self.release, self.threads, self.time = release, threads, time
+        self._pending, self._visited = [release], {release}
+        self._by_cluster: dict[int, list[Release]] = {}
+
+    def releases(self, clusters: set[int]) -> Iterator[Release]:
+        for cluster in clusters:
+            yield from self._by_cluster.get(cluster, ())
+        while self._pending:
+            release = self._pending.pop()
+            self._pending += [before for before in release.before if before not in self._visited]
+            self._visited.update(release.before)
+            self._by_cluster.setdefault(release.cluster, []).append(release)
+            if release.cluster in clusters:
+                yield release
 
 
 class Flags:
@@ -62,7 +79,8 @@ class Flags:
         starts = np.concatenate(([-1], step.cluster.first_agent + np.append(starts, agents.count)))
         for address in np.unique(addresses).tolist():
             previous = None if replace else memory.releases.get(address)
-            memory.releases[address] = Release(starts, times, [previous, *before] if previous else before)
+            earlier = [previous, *before] if previous else before
+            memory.releases[address] = Release(step.cluster.serial, starts, times, earlier)
 
     def observe(self, step: Step, memory: Memory, addresses: Array, ordered: bool) -> None:
         """Take up the release at each address: now, or if the read is relaxed at the thread's next fence."""
@@ -98,15 +116,13 @@ class Flags:
         lanes = np.flatnonzero(unordered)
         threads, agents, times = np.broadcast_to(threads, unordered.shape)[lanes], agents[lanes], times[lanes]
         distinct, which = np.unique(threads, return_inverse=True)
-        left = np.ones(len(lanes), bool)
+        left, clusters = np.ones(len(lanes), bool), set(np.unique(agents // self.clocks.agents.count).tolist())
         for known in reversed(self._acquired):
             aware = self.clocks.knows(distinct[:, None], known.threads, known.time).any(axis=1)[which]
-            pending, visited = [known.release], {known.release}
-            while pending and (left & aware).any():
-                release = pending.pop()
+            for release in known.releases(clusters) if (left & aware).any() else ():
                 left &= ~(aware & release.covers(agents, times))
-                pending += [before for before in release.before if before not in visited]
-                visited.update(release.before)
+                if not (left & aware).any():
+                    break
             if not left.any():
                 break
         unordered[lanes] = left

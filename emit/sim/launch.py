@@ -119,7 +119,8 @@ class Launch:
         """Number the cells of shared memory; buffers that overlap have theirs in common. Gives how many there are."""
         runs: list[tuple[int, int, list[ir.Buffer]]] = []
         for buffer in sorted(self.program.shared, key=lambda buffer: buffer.start):
-            start, end, members = buffer.start, buffer.start + buffer.size * buffer.dtype.itemsize, []
+            start, end = buffer.start, buffer.start + buffer.size * buffer.dtype.itemsize
+            members: list[ir.Buffer] = []
             if runs and start < runs[-1][1]:
                 start, reached, members = runs.pop()
                 end = max(end, reached)

@@ -35,11 +35,13 @@ class Mbarrier:
     expected: int = 0  # bytes, in this phase
     delivered: int = 0
     completed: Array | None = None  # `gathered`, when the last phase ended
+    older: Array | None = None  # and when the one before it did
     last_load: int = 0
 
     def advance(self) -> None:
         if self.pending == 0 and self.expected == self.delivered:
-            self.phase, self.pending, self.completed = self.phase + 1, self.count, self.gathered.copy()
+            self.phase, self.pending = self.phase + 1, self.count
+            self.older, self.completed = self.completed, self.gathered.copy()
             self.expected = self.delivered = 0
 
     def state(self) -> tuple[str, str]:
@@ -161,6 +163,8 @@ class Mbarriers:
         def poll() -> bool:
             if barrier.phase % 2 == parity:
                 return False
+            if barrier.older is not None:
+                _check_parity(step, barrier, barrier.older, members)
             if barrier.completed is not None:
                 step.cluster.clocks.acquire(members + step.block.first, barrier.completed)
             return True
@@ -182,6 +186,19 @@ class Mbarriers:
                 kind = kind if kind == "byte count" else "early exit"
                 return block.fault(kind, problem, block.launch.pc_at(barrier.last_load), np.arange(len(block.alive)))
         return None
+
+
+def _check_parity(step: Step, barrier: Mbarrier, older: Array, members: Array) -> None:
+    """A parity names a phase only to threads that know the phase before it to be over."""
+    clocks, threads = step.cluster.clocks, members + step.block.first
+    agents = np.flatnonzero(clocks.common(threads) < older)
+    if len(agents):
+        early = ~clocks.knows(threads[:, None], agents, older[agents]).all(axis=1)
+        if early.any():
+            problem = f"a wait for phase {barrier.phase - 1} of mbarrier {barrier.name} may pass at once, "
+            problem += f"since nothing orders it after the end of phase {barrier.phase - 2}"
+            cure = "A thread that skips a phase must learn through another barrier that the phase is over."
+            raise step.fault("race", problem, members[early], notes=[cure])
 
 
 def _of(step: Step, block: Block) -> str:

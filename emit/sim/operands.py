@@ -33,6 +33,11 @@ _QUEUE_DEPTH = 64  # committed groups that a thread remembers
 class Step:
     """The lanes that run an instruction, and the machine around them."""
 
+    launch: Launch
+    threads: Array  # the thread of each lane
+    members: Array  # the distinct threads
+    issuers: Array  # the same, numbered across the cluster
+
     def __init__(self, block: Block, group: Group, repeats: int = 1, chosen: Array | None = None) -> None:
         self.block, self.group, self.repeats, self.chosen = block, group, repeats, chosen
         self.cluster, self.launch = block.cluster, block.launch
@@ -43,7 +48,7 @@ class Step:
         if chosen is not None:
             self.threads = self.threads[chosen]
             self.members = np.bincount(self.threads).nonzero()[0]
-        self.issuers = self.members + block.first if block.first else self.members  # numbered across the cluster
+        self.issuers = self.members + block.first if block.first else self.members
         self.waits: list[Wait] = []
 
     def spread(self, value: Any) -> Array:

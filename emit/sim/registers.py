@@ -56,10 +56,10 @@ class Registers:
             self.index = rows[:, :, None], step.group.team.ids
 
     def _by_lane(self, array: Array) -> Array:
-        picked = array[self.index]
+        picked: Array = array[self.index]
         if self.step.chosen is None:
             return picked.reshape(-1, 1) if picked.shape[1] == 1 else picked.swapaxes(1, 2).reshape(-1, picked.shape[1])
-        return np.asarray(picked)
+        return picked
 
     def read(self, where: Array | None = None) -> Array:
         """The values. Lanes that `where` leaves out give zero, and need not have been written."""

@@ -129,7 +129,8 @@ class Code:
             read = lambda block, group: formula(group)  # noqa: E731
             if self.formulas.is_fixed(value):
                 self.formulas.fixed[var] = self.formulas.value(value)
-        fixed, kept = var in self.formulas.fixed, set()
+        fixed = var in self.formulas.fixed
+        kept: set[bytes] = set()  # the teams for which a fixed value has kept its promise
 
         def action(block: Block, group: Group) -> None:
             if not fixed or group.team.key not in kept:
@@ -250,14 +251,15 @@ def _branch(condition: Callable[[Group], Any], otherwise: int, leaves_loop: bool
 
 def _spin(loop: ir.While, head: int) -> Action:
     """The end of a `While`'s pass. A loop that watches memory lets others run; one that changed nothing sleeps."""
-    state, polls = {}, False
+    state: set[ir.Buffer] = set()
+    polls = False
     for op in ir.walk([loop]):
         if isinstance(op, ir.Op):
             for operand, argument in zip(op.instruction.operands.values(), op.arguments, strict=True):
                 if isinstance(argument, ir.Ref) and argument.buffer.space != "registers":
                     polls |= "r" in operand.access
                 elif isinstance(argument, ir.Ref) and "w" in operand.access:
-                    state[argument.buffer] = None
+                    state.add(argument.buffer)
 
     def action(block: Block, group: Group) -> bool:
         launch, team, pc, (*outer, count) = block.launch, group.team, group.pc, group.passes

@@ -210,3 +210,21 @@ def test_printf_prints_as_c_does(capsys):
 def test_printf_refuses_what_would_print_rubbish(text, types):
     with pytest.raises((ValueError, TypeError), match="print"):
         debug.printf(text, types)
+
+
+def test_a_parity_is_ambiguous_to_a_thread_that_skips_a_phase(fault_of):
+    @emit.kernel
+    def skipper(*, ordered):
+        step = emit.mbarriers()
+        emit.publish_mbarriers()
+        with when(thread_idx.x == 0):
+            step.arrive()
+            step.wait(0)
+        if ordered:
+            syncthreads()
+        with when(thread_idx.x == 0):
+            step.arrive()
+        step.wait(1)
+
+    skipper.launch(grid=1, block=64, backend="sim", ordered=True)
+    assert fault_of("race", "step.wait(1)", skipper, ordered=False).threads == tuple(range(1, 64))
