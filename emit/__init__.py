@@ -24,7 +24,9 @@ from emit.errors import CompileError, DriverError, KernelFault
 from emit.jit import Kernel, kernel
 from emit.kernels.block_order import BlockSwizzle
 from emit.kernels.matmul import gemm, plan_gemm
+from emit.kernels.mma_core import MmaCore
 from emit.kernels.permute import copy
+from emit.kernels.planar import plan_planar_complex_gemm, planar_complex_gemm
 from emit.lang import (
     Tensor,
     TmaPipeline,
@@ -55,6 +57,8 @@ from emit.lang import (
     cluster_sync,
     cluster_wait,
     comment,
+    cooperative_copy,
+    cooperative_gemm,
     copy_async,
     cos,
     cp_async_commit,
@@ -111,6 +115,7 @@ from emit.lang import (
     syncwarp,
     tabulate,
     tanh,
+    thread_gemm,
     thread_idx,
     thread_rank,
     threadfence,
@@ -142,6 +147,7 @@ __all__ = [
     "DriverError",
     "Kernel",
     "KernelFault",
+    "MmaCore",
     "Tensor",
     "TmaPipeline",
     "TraceError",
@@ -173,6 +179,8 @@ __all__ = [
     "cluster_sync",
     "cluster_wait",
     "comment",
+    "cooperative_copy",
+    "cooperative_gemm",
     "copy",
     "copy_async",
     "cos",
@@ -222,8 +230,10 @@ __all__ = [
     "mma",
     "mma_fragment",
     "otherwise",
-    "printf",
     "plan_gemm",
+    "plan_planar_complex_gemm",
+    "planar_complex_gemm",
+    "printf",
     "publish_mbarriers",
     "reduce",
     "registers",
@@ -244,6 +254,7 @@ __all__ = [
     "syncwarp",
     "tabulate",
     "tanh",
+    "thread_gemm",
     "thread_idx",
     "thread_rank",
     "threadfence",

@@ -1,8 +1,24 @@
 """The kernel language. `emit` offers the same names, except `copy`: `emit.copy` is the host's call."""
 
 from emit.lang.arithmetic import full, tabulate
+from emit.lang.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_exchange,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xor,
+    cluster_load,
+    cluster_store,
+    load_acquire,
+    store_release,
+)
 from emit.lang.control import comment, loop, loop_while, otherwise, when
+from emit.lang.cooperative import cooperative_copy, cooperative_gemm, thread_gemm
 from emit.lang.copying import copy, copy_async, cp_async_commit, cp_async_wait, inside
+from emit.lang.extension import instruction
 from emit.lang.integers import (
     block_dim,
     block_idx,
@@ -43,8 +59,10 @@ from emit.lang.maths import (
     tanh,
     where,
 )
-from emit.lang.multiply import mma, mma_fragment, wgmma_commit, wgmma_fence, wgmma_wait
-from emit.lang.pipeline import TmaPipeline
+from emit.lang.multiply import accumulator_as_A, mma, mma_fragment, wgmma_commit, wgmma_fence, wgmma_wait
+from emit.lang.pipeline import TmaPipeline, cp_async_pipeline
+from emit.lang.printing import printf, trap
+from emit.lang.reduction import block_reduce, reduce, warp_reduce
 from emit.lang.sync import (
     barrier_arrive,
     barrier_sync,
@@ -65,28 +83,45 @@ from emit.lang.sync import (
 from emit.lang.tensor import Tensor, fragment_like, registers, shared
 from emit.lang.tma import tma_commit, tma_load, tma_prefetch, tma_store, tma_tensor, tma_wait
 from emit.lang.trace import TraceError
+from emit.lang.warp import ballot, shuffle, shuffle_down, shuffle_up, shuffle_xor, vote_all, vote_any
 
 __all__ = [
     "Tensor",
     "TmaPipeline",
     "TraceError",
+    "accumulator_as_A",
+    "atomic_add",
+    "atomic_and",
+    "atomic_cas",
+    "atomic_exchange",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_xor",
+    "ballot",
     "barrier_arrive",
     "barrier_sync",
     "bitcast",
     "block_dim",
     "block_idx",
+    "block_reduce",
     "block_threads",
     "ceil",
     "cluster_arrive",
     "cluster_blocks",
+    "cluster_load",
     "cluster_rank",
+    "cluster_store",
     "cluster_sync",
     "cluster_wait",
     "comment",
+    "cooperative_copy",
+    "cooperative_gemm",
     "copy",
     "copy_async",
     "cos",
     "cp_async_commit",
+    "cp_async_pipeline",
     "cp_async_wait",
     "current_target",
     "elect",
@@ -104,8 +139,10 @@ __all__ = [
     "full",
     "grid_dim",
     "inside",
+    "instruction",
     "lane_idx",
     "let",
+    "load_acquire",
     "log",
     "log2",
     "logical_not",
@@ -117,19 +154,27 @@ __all__ = [
     "mma",
     "mma_fragment",
     "otherwise",
+    "printf",
     "publish_mbarriers",
+    "reduce",
     "registers",
     "release_later_grids",
     "round_tf32",
     "rsqrt",
     "set_max_registers",
     "shared",
+    "shuffle",
+    "shuffle_down",
+    "shuffle_up",
+    "shuffle_xor",
     "sin",
     "sqrt",
+    "store_release",
     "syncthreads",
     "syncwarp",
     "tabulate",
     "tanh",
+    "thread_gemm",
     "thread_idx",
     "thread_rank",
     "threadfence",
@@ -139,9 +184,13 @@ __all__ = [
     "tma_store",
     "tma_tensor",
     "tma_wait",
+    "trap",
     "variable",
+    "vote_all",
+    "vote_any",
     "wait_for_earlier_grids",
     "warp_idx",
+    "warp_reduce",
     "wgmma_commit",
     "wgmma_fence",
     "wgmma_wait",

@@ -1,0 +1,161 @@
+"""`emit.planar_complex_gemm`: complex matrices kept as a real and an imaginary plane."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+from emit import dtypes
+from emit.kernels.derivation import usual_sum_type
+from emit.kernels.epilogue import Epilogue
+from emit.kernels.matmul import _result_shape, arrange
+from emit.kernels.mma_core import MmaCore
+from emit.kernels.permute import plan_copy
+from emit.kernels.portable import plan_planes
+from emit.launch import dispatch, plan_for
+from emit.plan import Builder, Plan
+from emit.view import Scalar, View
+
+
+def planar_complex_gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    conjugate_a: bool = False,
+    conjugate_b: bool = False,
+    alpha: Any = 1,
+    beta: Any = 1,
+    out: Any = None,
+    out_dtype: Any = None,
+    math: str | None = None,
+    config: MmaCore | None = None,
+    arch: str | None = None,
+    stream: Any = None,
+    backend: str = "auto",
+) -> Any:
+    """`alpha * (a @ b) + beta * c` as `(real, imag)`, where `a`, `b`, `c` and `out` are each such a pair of arrays.
+
+    `alpha` and `beta` may be complex. Conjugation does not transpose. All else is as in `gemm`.
+
+    >>> import numpy as np
+    >>> z = np.float16([[1]]), np.float16([[2]])
+    >>> planar_complex_gemm(z, z, conjugate_b=True, alpha=1j, backend="sim")
+    (array([[0.]], dtype=float16), array([[5.]], dtype=float16))
+    """
+    call = _split(a, b, c, conjugate_a, conjugate_b, alpha, beta, out, out_dtype, math, config)
+    return dispatch(_plan, *call, stream, backend, arch)
+
+
+def plan_planar_complex_gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    conjugate_a: bool = False,
+    conjugate_b: bool = False,
+    alpha: Any = 1,
+    beta: Any = 1,
+    out: Any = None,
+    out_dtype: Any = None,
+    math: str | None = None,
+    config: MmaCore | None = None,
+    arch: str | None = None,
+    stream: Any = None,
+    backend: str = "auto",
+) -> Plan:
+    """What `planar_complex_gemm` would run for these arguments."""
+    arrays, _, options = _split(a, b, c, conjugate_a, conjugate_b, alpha, beta, out, out_dtype, math, config)
+    return plan_for(_plan, arrays, options, arch, backend)
+
+
+def _split(
+    a: Any, b: Any, c: Any, conjugate_a: Any, conjugate_b: Any, alpha: Any, beta: Any, out: Any, *choices: Any
+) -> tuple[list[Any], list[Any], dict[str, Any]]:
+    for name, factor in (("alpha", alpha), ("beta", beta)):
+        if not isinstance(factor, numbers.Complex):
+            raise TypeError(f"{name} must be a real or complex number, not {factor!r}")
+    if conjugate_a not in (True, False) or conjugate_b not in (True, False):
+        raise TypeError(f"conjugate_a and conjugate_b are True or False, not {conjugate_a!r} and {conjugate_b!r}")
+    arrays: list[Any] = []
+    for name, pair in (("a", a), ("b", b), ("c", None if beta == 0 else c), ("out", out)):
+        if pair is None and name in ("c", "out"):
+            pair = None, None
+        elif not isinstance(pair, tuple | list) or len(pair) != 2 or any(plane is None for plane in pair):
+            raise TypeError(f"{name} must be a pair of arrays, (real, imag); emit.gemm takes complex arrays")
+        arrays += pair
+    options = {"conjugate": (bool(conjugate_a), bool(conjugate_b)), "choices": choices}
+    return arrays, [alpha.real, alpha.imag, beta.real, beta.imag], options
+
+
+def _plan(
+    builder: Builder,
+    a_real: View,
+    a_imag: View,
+    b_real: View,
+    b_imag: View,
+    c_real: View | None,
+    c_imag: View | None,
+    out_real: View | None,
+    out_imag: View | None,
+    *,
+    conjugate: tuple[bool, bool],
+    choices: tuple[Any, ...],
+) -> tuple[View, ...]:
+    out_dtype, math, config = choices
+    a, b = [a_real, a_imag], [b_real, b_imag]
+    c, out = ([x for x in pair if x is not None] for pair in ((c_real, c_imag), (out_real, out_imag)))
+    dtype = dtypes.as_dtype(out_dtype) if out_dtype is not None else out[0].dtype if out else a_real.dtype
+    if dtype in dtypes.FLOAT8S and out_dtype is None and not out:
+        dtype = dtypes.bfloat16
+    _check(a, b, c, out, dtype, math, config)
+    shape, restore = _result_shape(a_real, b_real)
+    if any(x.shape != shape for x in out):
+        raise ValueError(f"out has shape {out[0].shape}, but the result has shape {shape}")
+    try:
+        addends = [x.broadcast_to(shape)[restore] for x in c]
+    except ValueError:
+        raise ValueError(f"the planes of c, {[x.shape for x in c]}, do not broadcast to the result's {shape}") from None
+    for source in c:
+        for plane in out:
+            builder.allow_alias(source, plane)
+    result = out or [builder.output(shape, dtype) for _ in range(2)]
+    d = [x[restore] for x in result]
+    if not d[0].size:
+        return tuple(result)
+
+    def operand(x: View, rows: int) -> View:
+        if not x.shape[-1]:  # An empty sum is a sum of one zero.
+            x = builder.scratch((1,), x.dtype, zero=True)
+        return arrange(builder, x.broadcast_to(*d[0].shape[:-2], rows, x.shape[-1]))
+
+    a = [operand(x, d[0].shape[-2]) for x in a]
+    b = [operand(x.mT if x.ndim > 1 else x, d[0].shape[-1]) for x in b]
+    staged = [x if x.try_reshape(-1, *x.shape[-2:]) else builder.scratch(x.shape, dtype) for x in d]
+    alpha, beta = (tuple(Scalar(slot + part, usual_sum_type(a_real.dtype)) for part in (0, 1)) for slot in (0, 2))
+    epilogue = Epilogue(alpha=alpha, beta=beta, arguments=tuple(arrange(builder, x) for x in addends))
+    plan_planes(builder, a, b, [arrange(builder, x) for x in staged], epilogue, math, config, conjugate)
+    for source, plane in zip(staged, d, strict=True):
+        if source is not plane:
+            plan_copy(builder, source, plane)
+    return tuple(result)
+
+
+def _check(a: list[View], b: list[View], c: list[View], out: list[View], dtype: Any, math: Any, config: Any) -> None:
+    for name, planes in (("a", a), ("b", b), ("out", out)):
+        if len({(x.shape, x.dtype) for x in planes}) > 1:
+            found = " and ".join(f"{x.dtype} {x.shape}" for x in planes)
+            raise ValueError(f"the planes of {name} must have one type and shape, but they are {found}")
+    if a[0].dtype not in dtypes.FLOATS or dtype not in dtypes.FLOATS or any(x.dtype.kind == "c" for x in c):
+        found = ", ".join(f"{name} {x[0].dtype}" for name, x in (("a", a), ("b", b), ("c", c)) if x)
+        raise TypeError(f"planes must be of real floating-point types, unlike these: {found}, result {dtype}")
+    if a[0].dtype != b[0].dtype and not {a[0].dtype, b[0].dtype} <= set(dtypes.FLOAT8S):
+        raise TypeError(f"a is {a[0].dtype} and b is {b[0].dtype}, but they must have the same type")
+    if out and out[0].dtype != dtype:
+        raise TypeError(f"out is {out[0].dtype}, but out_dtype is {dtype}")
+    if math not in (None, "tf32") or (math and a[0].dtype != dtypes.float32):
+        raise ValueError(f'math is None, or "tf32" for float32 inputs; not {math!r} for {a[0].dtype}')
+    if config is not None and not isinstance(config, MmaCore):
+        raise TypeError(f"config must be an emit.MmaCore, not {config!r}")
+    if config is not None and config.complex == "interleaved":
+        raise ValueError("the config is for interleaved complex numbers, but the inputs are planar")

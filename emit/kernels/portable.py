@@ -1,0 +1,118 @@
+"""The GEMM for every architecture and type: FMA or mma.sync, as an MmaCore describes it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import pycute
+from emit import dtypes, lang
+from emit.jit import kernel
+from emit.kernels.default_cores import default_core
+from emit.kernels.derivation import Derivation, derive
+from emit.kernels.epilogue import Epilogue, Partition
+from emit.kernels.mainloops import MAINLOOPS, Planes, Product, add_slices
+from emit.kernels.mma_core import MmaCore
+from emit.kernels.problem import Problem
+from emit.kernels.staging import Source
+from emit.lang import Tensor
+from emit.plan import Builder
+from emit.target import REGISTER_FILE
+from emit.view import View
+from pycute.expr import Int, bounds, ceil_div
+
+
+@kernel
+def gemm(
+    A: Planes, B: Planes, D: Planes, epilogue: Epilogue, tiles_m: Int, tiles_n: Int, tiles: Int, *, design: Derivation
+) -> None:
+    """D = epilogue(A B^T), for A (M, K, L) and B (N, K, L). Each block makes one tile of one batch."""
+    core = design.core
+    batch, tile = (lang.let(x) for x in divmod(lang.block_idx.x, lang.maximum(tiles, 1)))
+    place = core.block_order.tile(tile, tiles_m, tiles_n)
+    m, n = (
+        lang.let(index, 0, int(bounds(size)[1] - 1) // extent, name=name)
+        for index, size, extent, name in zip(place, D[0].shape, core.tile, ("tile_m", "tile_n"), strict=False)
+    )
+    product = Product(design, A, B, m, n, batch)
+    MAINLOOPS[core.mainloop](product)
+    if design.slices > 1:
+        add_slices(product)
+
+    thread = design.mma.get_slice(lang.thread_rank())
+    # A line of instructions at a time, so that C needs few registers; each line runs the way D is contiguous.
+    by_rows = not pycute.expr.provable(D[0].layout.stride[0] == 1)
+    team = design.mma.threads // design.slices
+    with lang.when(lang.thread_rank() < team) if design.slices > 1 else contextlib.nullcontext():
+        for line in lang.loop(pycute.size(product.sums[0].layout[1 if by_rows else 2]), unroll=True):
+            piece = (None, line, None) if by_rows else (None, None, line)
+
+            def partition(x: Any, piece: Any = piece) -> Any:
+                return thread.partition_C(pycute.local_tile(x[None, None, batch], core.tile[:2], (m, n)))[piece]
+
+            if design.planes == 1:
+                epilogue.store(product.sums[0][piece], D[0], partition)
+            else:
+                _store_complex(epilogue, [sums[piece] for sums in product.sums], D, partition)
+
+
+def _store_complex(epilogue: Epilogue, sums: Planes, D: Planes, partition: Partition) -> None:
+    """`alpha * sums + beta * c`, where the epilogue's arguments are the planes of c: none, one or two."""
+    shape, wide = D[0].shape, dtypes.float64 if sums[0].dtype == dtypes.float64 else dtypes.float32
+
+    def scaled(factor: Any, planes: Planes) -> list[Tensor]:
+        x = [plane.astype(wide) if plane.dtype.itemsize < wide.itemsize else plane for plane in planes]
+        if factor is None:
+            return x
+        if len(x) == 1:
+            return [factor[0] * x[0], factor[1] * x[0]]
+        return [factor[0] * x[0] - factor[1] * x[1], factor[0] * x[1] + factor[1] * x[0]]
+
+    results = scaled(epilogue.alpha, sums)
+    if epilogue.arguments:
+        for plane, term in enumerate(scaled(epilogue.beta, epilogue.fetch(shape, partition).arguments)):
+            results[plane] = results[plane] + term
+    for result, plane in zip(results, D, strict=True):
+        Epilogue().store(result, plane, partition)
+
+
+def plan(builder: Builder, problem: Problem, config: MmaCore | None) -> None:
+    """Plan a product of real or of interleaved complex numbers. The latter are two planes with a stride of 2."""
+    a, b, d, epilogue, math = problem
+    interleaved = a.dtype.kind == "c"
+    if config is not None and config.complex not in (None, "interleaved" if interleaved else None):
+        raise ValueError(f"the config is for {config.complex} complex numbers, but the inputs are {a.dtype}")
+    if interleaved:
+        epilogue = replace(epilogue, c=None, arguments=() if epilogue.c is None else _parts(epilogue.c))
+    plan_planes(builder, _parts(a), _parts(b), _parts(d), epilogue, math, config)
+
+
+def _parts(x: View) -> tuple[View, ...]:
+    return (x.real, x.imag) if x.dtype.kind == "c" else (x,)
+
+
+def plan_planes(
+    builder: Builder,
+    a: Sequence[View],
+    b: Sequence[View],
+    d: Sequence[View],
+    epilogue: Epilogue,
+    math: str | None,
+    config: MmaCore | None,
+    conjugate: tuple[bool, bool] = (False, False),
+) -> None:
+    """Plan a product of one plane each, or of two. An operand is conjugated if the call or the config says so."""
+    sources, (m, n, batches) = (Source.of(a), Source.of(b)), d[0].shape
+    core = config or default_core(*sources, len(a), (m, n, batches), builder.target, builder.sms, math)
+    transforms: dict[str, Any] = {f"transform_{x}": "conjugate" for x, on in zip("ab", conjugate, strict=True) if on}
+    design = derive(replace(core, **transforms), *sources, len(a), builder.target, math)
+    builder.config = design.core
+    tiles_m, tiles_n = ceil_div(m, core.tile[0]), ceil_div(n, core.tile[1])
+    tiles, threads = int(tiles_m * tiles_n), design.mma.threads
+    # Left alone, the compiler takes more registers than it needs, and a second block no longer fits.
+    two_fit = 2 * threads * design.registers <= REGISTER_FILE and 2 * design.shared_bytes < builder.target.shared_bytes
+    planes = [tuple(x) for x in (a, b, d)]
+    sizes = {"grid": tiles * batches, "block": threads, "min_blocks": 1 + two_fit}
+    builder.launch(gemm, *planes, epilogue, tiles_m, tiles_n, tiles, **sizes, design=design)
