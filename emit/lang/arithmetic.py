@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,11 +79,45 @@ def as_operand(x: Any, dtype: DType) -> Any:
     return bool(x) if dtype.kind == "b" else x
 
 
+def as_fragment(x: Any) -> Tensor:
+    """A tensor's elements, a number or an index, in registers."""
+    if isinstance(x, Tensor):
+        return x if x.space == "registers" else x.load()
+    return full(1, x)
+
+
+def broadcast(x: Any, *others: Any) -> Any:
+    """Repeat a fragment along its modes of size 1, to the size that they have in the others of its rank."""
+    if not isinstance(x, Tensor) or x.numel == 1 or not isinstance(x.layout, Layout):
+        return x
+
+    layout = x.layout
+    for other in others:
+        if isinstance(other, Tensor) and other.numel > 1 and other.shape != layout.shape:
+            layout = _stretched(layout, other.shape) or layout
+    return x.view(layout, x.offset)
+
+
+def _stretched(layout: Layout, shape: Any) -> Layout | None:
+    if pycute.size(shape) == 1:
+        return layout
+    if pycute.size(layout) == 1:
+        return Layout(shape, _nest(shape, itertools.repeat(0)))
+    if not isinstance(layout.shape, tuple) or not isinstance(shape, tuple) or len(layout) != len(shape):
+        return None
+    modes = [
+        mode if pycute.size(mode) == pycute.size(wanted) else _stretched(mode, wanted)
+        for mode, wanted in zip(layout, shape, strict=True)
+    ]
+    return None if any(mode is None for mode in modes) else pycute.make_layout(modes)
+
+
 def compute(instruction: Instruction, *operands: Any, into: Tensor | None = None) -> Tensor:
-    """Apply an instruction of single elements across fragments of one shape, or of size 1.
+    """Apply an instruction of single elements across fragments of one shape, apart from modes of size 1.
 
     A mode along which every operand is broadcast (stride 0) is computed once, and stays broadcast in the result.
     """
+    operands = tuple(broadcast(x, into, *operands) for x in operands)
     fragments = [x for x in (into, *operands) if isinstance(x, Tensor) and x.numel > 1]
     check_shapes(*fragments)
     like = max(fragments, key=lambda x: len(leaves(x)), default=None)
@@ -133,7 +168,7 @@ def assign(dst: Tensor, value: Any) -> None:
     """`dst[:] = value`, converting the type unless that would drop a fraction."""
     if dst.dtype not in dtypes.FLOATS and isinstance(value, Tensor) and value.dtype in dtypes.FLOATS:
         raise TraceError(f"{value} would lose its fractions in {dst}; convert it with .astype")
-    value = as_operand(value, dst.dtype)
+    value = broadcast(as_operand(value, dst.dtype), dst)
     if isinstance(value, Tensor) and value.numel > 1:
         check_shapes(dst, value)
         if dst.numel == 1:

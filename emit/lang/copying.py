@@ -51,7 +51,7 @@ def copy(
         return _move(src, dst, where)
     if src.space == "registers":
         return _transfer(dst, src, True, where, limit, cache)
-    held = dst if dst.space == "registers" else _in_order_of(src)
+    held = dst if dst.space == "registers" else in_order_of(src)
     filled = where is not None and fill is not None and (held is dst or (src.space, dst.space) == ("global", "shared"))
     if filled:
         held.fill(fill)
@@ -113,7 +113,7 @@ def _same_size(a: Tensor, b: Tensor) -> int:
     return a.numel
 
 
-def _in_order_of(tensor: Tensor) -> Tensor:
+def in_order_of(tensor: Tensor) -> Tensor:
     """New registers in which the tensor's vectors are vectors too."""
     return registers(tensor.dtype, pycute.right_inverse(contiguous_first(tensor)))
 
@@ -134,7 +134,7 @@ def _transfer(tensor: Tensor, fragment: Tensor, store: bool, where: Mask | None,
             break
         width //= 2
     if not is_vector(fragment, order, width):
-        staged = _in_order_of(tensor)
+        staged = in_order_of(tensor)
         if store:
             _move(fragment, staged, where)
         _transfer(tensor, staged, store, where, limit, cache)

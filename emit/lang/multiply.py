@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from emit.lang.maths import bitcast
 from emit.lang.tensor import Tensor, fragment_like, registers
 from emit.lang.trace import TraceError, tracer
 from pycute import Layout
-from pycute.expr import Int, Predicate, bounds, divisor_of
+from pycute.expr import Int, Predicate, bounds, divisor_of, evaluate, var
 from pycute.expr import where as choose
 
 _DESCRIPTOR_SWIZZLES = {0: 0, 128: 1, 64: 2, 32: 3}
@@ -29,6 +30,38 @@ def mma_fragment(tiled_mma: Any, operand: str, shape: Any, *, name: str = "") ->
     kind = {"A": tiled_mma.atom.a_type, "B": tiled_mma.atom.b_type, "C": tiled_mma.atom.d_type}.get(operand)
     layout = tiled_mma.fragment_layout(operand, shape)
     return registers(_storage(str(kind)), layout, name=name)
+
+
+def accumulator_as_A(acc: Tensor, source: Any, target: Any = None) -> Tensor:
+    """The accumulator of the TiledMMA `source`, seen as operand A of `target` (or of `source`). Nothing moves.
+
+    Convert it to A's type first. It raises if the two would have different threads hold an element.
+    """
+    sizes = [pycute.size(mode) for mode in unswizzled(acc)]
+    if acc.space != "registers" or len(sizes) != 3 or sizes[0] != pycute.size(source.atom.c_layout[1]):
+        raise TraceError(f"{acc} is not an accumulator of {source.atom.name}")
+    m, n = (sizes[1 + k] * source.atom.shape_mnk[k] * pycute.size(source.atom_layout[k]) for k in (0, 1))
+    order = _accumulator_order(source, source if target is None else target, (m, n))
+    if order is None:
+        raise TraceError(
+            f"the threads that hold a {m}x{n} accumulator of {source.atom.name} are not those that need it as A of "
+            f"{(target or source).atom.name}; pass it through shared memory"
+        )
+    return pycute.composition(acc, order)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=64)
+def _accumulator_order(source: Any, target: Any, shape: tuple[int, int]) -> Layout | None:
+    """For each index of a fragment of A, the index of the accumulator that holds the same element."""
+    if source.thread_ids != target.thread_ids or any(map(operator.mod, shape, target.operand_shape("A"))):
+        return None
+    thread, tile = var("thread", 0, source.thread_ids[-1]), Layout(shape)
+    held, needed = source.get_slice(thread).partition_C(tile), target.get_slice(thread).partition_A(tile)
+    where = {offset: i for i, offset in enumerate(held.layout.offsets().tolist())}
+    wanted = needed.layout.offsets().tolist()
+    if np.any(evaluate(held.offset - needed.offset, {thread: np.array(source.thread_ids)})) or set(wanted) - set(where):
+        return None
+    return pycute.composition(Layout.from_offsets([where[x] for x in wanted]), target.fragment_layout("A", shape))  # type: ignore[no-any-return]
 
 
 def mma(

@@ -1,8 +1,15 @@
-"""A ring of shared-memory stages between a TMA producer and its consumers."""
+"""Rings of shared-memory stages, filled by TMA or by cp.async while earlier stages are used."""
 
 from __future__ import annotations
 
-from emit.lang.sync import MBarrier, mbarriers
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from emit.lang.control import loop, when
+from emit.lang.copying import cp_async_commit, cp_async_wait
+from emit.lang.integers import as_integer
+from emit.lang.sync import MBarrier, mbarriers, syncthreads
+from emit.lang.trace import TraceError
 from pycute.expr import Int
 
 
@@ -37,3 +44,29 @@ class TmaPipeline:
         """Wait until every consumer has released the step; negative steps count as released. Gives its stage."""
         self.empty[step % self.stages].wait(step // self.stages % 2)
         return step % self.stages
+
+
+def cp_async_pipeline(steps: Any, stages: int, load: Callable[[Int, Int], None]) -> Iterator[tuple[Int, Int]]:
+    """`for step, stage in cp_async_pipeline(...)`: a run-time loop whose body finds its step's data in that stage.
+
+    `load(step, stage)` starts a step's `copy_async`s, and is called `stages - 1` steps ahead. The waits and barriers
+    are the pipeline's, so every thread of the block must take part. Afterwards the stages are free for other uses.
+    """
+    if not isinstance(stages, int) or stages < 2:
+        raise TraceError(f"a pipeline needs a constant number of stages, at least 2, not {stages!r}")
+    steps = as_integer(steps)
+
+    def start(step: Int) -> None:
+        if (step < steps) is not False:
+            with when(step < steps):
+                load(step, step % stages)
+        cp_async_commit()  # Even an empty group counts, which keeps the wait below the same to the end.
+
+    for early in range(stages - 1):
+        start(early)
+    for step in loop(steps):
+        cp_async_wait(stages - 2)
+        syncthreads()  # This step's data is everyone's, and nobody still reads the stage about to be refilled.
+        start(step + stages - 1)
+        yield step, step % stages
+    syncthreads()
