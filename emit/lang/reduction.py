@@ -160,9 +160,9 @@ def _within_thread(x: Tensor, combine: Combine, along: list[bool], first: Any) -
     held = pycute.composition(x, Layout((1, *sizes)))
     for m, size in enumerate(sizes, 1):  # a tree, which rounds less than a chain and leaves more to overlap
         if flags[m - 1]:
-            parts = [_slab(held, m, j) for j in range(size)]
-            held = functools.reduce(combine, parts)
-    primes = iter(zip(sizes, flags, pycute.flatten(held.layout.stride)[1:], strict=True))
+            held = functools.reduce(combine, [_slab(held, m, j) for j in range(size)])
+    strides = held.layout.stride[1:] if held.numel > 1 else [0] * len(sizes)
+    primes = iter(zip(sizes, flags, strides, strict=True))
 
     def rebuilt(shape: Any) -> Layout:
         if isinstance(shape, tuple):

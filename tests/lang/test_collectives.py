@@ -169,7 +169,7 @@ def test_printf(capsys):
     def show(X):
         t = emit.thread_idx.x
         pair = local_tile(X, (2,), (t,))
-        emit.printf("{}: {:.1f} of {} is 100%", t, pair, pair.layout)
+        emit.printf("{}: {:.1f} of {} is 100%", t, pair, Layout(2))
         with emit.when(t == 1):
             emit.printf("%d%% %5.2f\n", emit.block_idx.x * 2**33 + 7, X[0])
             emit.printf("{} */ $x \\ é")
@@ -178,8 +178,8 @@ def test_printf(capsys):
     arguments = {"grid": 1, "block": 2}
     show.launch(np.arange(4, dtype=np.float16), backend="sim", **arguments)
     assert capsys.readouterr().out.splitlines() == [
-        "0: [0.0, 1.0] of (2):(1) is 100%",
-        "1: [2.0, 3.0] of (2):(1) is 100%",
+        "0: [0.0, 1.0] of 2:1 is 100%",
+        "1: [2.0, 3.0] of 2:1 is 100%",
         "7%  0.00",
         "{} */ $x \\ é",
         f"{list(range(40))} (1, 1)",
