@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
 
 import pycute
 from emit import dtypes, lang
@@ -126,19 +128,27 @@ class Product:
             lang.mma(mma, self.sums[1], a[1], _signed(b[0], flip_a))
             lang.mma(mma, self.sums[0], a[1], _signed(b[1], flip_a == flip_b))
 
-    def overlapped(self, first: list[Planes], stage: Int, turn: Callable[[], Int]) -> None:
-        """Multiply a stage, reading each step's fragments while the step before it runs.
+    def all_but_last(self, first: list[Planes], stage: Int, early: Callable[[], None] = lambda: None) -> list[Planes]:
+        """Multiply a stage up to its last step, whose fragments are returned, reading each step during the one before.
 
-        `first` holds the first step's on entry, and the next stage's on exit; `turn()` makes that stage ready.
+        `early` runs after the first read, which the compiler would otherwise keep waiting behind a cp.async.
         """
-        now = first
-        for step in range(1, self.steps + 1):
-            ahead = self.read(stage, step) if step < self.steps else self.read(turn(), 0)
-            self.multiply(now)
-            now = ahead
-        for old, new in zip(first, now, strict=True):
-            for kept, fragment in zip(old, new, strict=True):
-                lang.copy(fragment, kept)
+        fragments = [first]
+        for step in range(1, self.steps):
+            fragments.append(self.read(stage, step))
+            if step == 1:
+                early()
+            self.multiply(fragments[-2])
+        if self.steps == 1:
+            early()
+        return fragments[-1]
+
+    def finish(self, last: list[Planes], first: list[Planes], following: Int) -> None:
+        """Multiply a stage's last step, while reading the first step of the following stage into `first`."""
+        ahead = self.read(following, 0)
+        self.multiply(last)
+        for kept, fragment in zip(chain(*first), chain(*ahead), strict=True):
+            lang.copy(fragment, kept)
 
 
 def _as_input(fragment: Tensor, dtype: dtypes.DType | None, tf32: bool) -> Tensor:
@@ -169,13 +179,10 @@ def pipelined(product: Product) -> None:
     first = product.read(0, 0)
     for k in lang.loop(product.tiles):
         held = product.fetch(k + 1)
-
-        def turn(k: Int = k, held: list[Planes] = held) -> Int:
-            product.store(held, 1 - k % 2)
-            lang.syncthreads()
-            return 1 - k % 2
-
-        product.overlapped(first, k % 2, turn)
+        last = product.all_but_last(first, k % 2)
+        product.store(held, 1 - k % 2)
+        lang.syncthreads()
+        product.finish(last, first, 1 - k % 2)
 
 
 def multistage(product: Product) -> None:
@@ -183,17 +190,16 @@ def multistage(product: Product) -> None:
     stages = product.stages
     for stage in lang.loop(stages - 1, unroll=True):
         product.start(stage, stage)
-
-    def turn(stage: Int) -> Int:
+    lang.cp_async_wait(stages - 2)
+    lang.syncthreads()
+    first = product.read(0, 0)
+    for k in lang.loop(product.tiles):
+        # Every warp had read the last of the stage that is refilled here before the barrier of the pass before.
+        refill = partial(product.start, k + stages - 1, (k + stages - 1) % stages)
+        last = product.all_but_last(first, k % stages, refill)
         lang.cp_async_wait(stages - 2)
         lang.syncthreads()
-        return stage
-
-    first = product.read(turn(0), 0)
-    for k in lang.loop(product.tiles):
-        # Every warp had read the last of this stage before the barrier in the pass before.
-        product.start(k + stages - 1, (k + stages - 1) % stages)
-        product.overlapped(first, k % stages, lambda k=k: turn((k + 1) % stages))  # type: ignore[misc]
+        product.finish(last, first, (k + 1) % stages)
     lang.cp_async_wait(0)
 
 
@@ -221,13 +227,13 @@ def add_slices(product: Product) -> None:
     design, thread, count = product.design, lang.thread_rank(), product.sums[0].numel
     team = design.mma.threads // design.slices
     layout = Layout((team, count, design.planes, design.slices - 1))
-    partial = lang.shared(design.sum_type, layout, reuse=product.streams[0].shared, name="partial")
+    others = lang.shared(design.sum_type, layout, reuse=product.streams[0].shared, name="others")
     lang.syncthreads()
     with lang.when(thread >= team):
         for plane, sums in enumerate(product.sums):
-            lang.copy(sums, partial[thread % team, None, plane, (thread // team - 1) % (design.slices - 1)])
+            lang.copy(sums, others[thread % team, None, plane, (thread // team - 1) % (design.slices - 1)])
     lang.syncthreads()
     with lang.when(thread < team):
         for other in lang.loop(design.slices - 1):
             for plane in range(design.planes):
-                product.sums[plane][:] = product.sums[plane] + partial[thread % team, None, plane, other]
+                product.sums[plane][:] = product.sums[plane] + others[thread % team, None, plane, other]

@@ -80,7 +80,7 @@ def _store_complex(epilogue: Epilogue, sums: Planes, D: Planes, partition: Parti
 
 def plan(builder: Builder, problem: Problem, config: MmaCore | None) -> None:
     """Plan a product of real or of interleaved complex numbers. The latter are two planes with a stride of 2."""
-    a, b, d, epilogue, math = problem
+    a, b, d, epilogue, math = problem[:5]
     interleaved = a.dtype.kind == "c"
     if config is not None and config.complex not in (None, "interleaved" if interleaved else None):
         raise ValueError(f"the config is for {config.complex} complex numbers, but the inputs are {a.dtype}")

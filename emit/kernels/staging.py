@@ -82,13 +82,14 @@ class Staging:
 
     def __str__(self) -> str:
         path = "cp.async" if self.asynchronous else "loads"
+        written, read = (report.headline.rpartition(": ")[2] for report in self.reports)
         return (
             f"{self.operand}, {self.dtype}\n"
             f"  thread map   {self.fill.ref_layout_tv} over {self.fill.tile_shape}\n"
             f"  global       {8 * self.fill.atom.nbytes}-bit {path}\n"
             f"  shared       {self.layout}\n"
-            f"  written by   {self.reports[0].headline.rpartition(': ')[2]}\n"
-            f"  read by      {self.read.atom.name + ', ' if self.read else ''}{self.reports[1].headline.rpartition(': ')[2]}"
+            f"  writes       {written}\n"
+            f"  reads        {read}{f', by {self.read.atom.name}' if self.read else ''}"
         )
 
 
