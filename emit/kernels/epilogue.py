@@ -30,6 +30,12 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return _times_sigmoid(x, lambda unit: x * (x * x * (unit * scale * 0.044715) + unit * scale))
 
 
+def gelu_tanh_for_bfloat16(x: Tensor) -> Tensor:
+    """One special-function instruction instead of two. Its 11 good bits are more than a bfloat16 result keeps."""
+    scale, half = math.sqrt(2 / math.pi), 0.5 * x
+    return lang.fma(half, lang.fast_tanh(x * (x * x * (scale * 0.044715) + scale)), half)
+
+
 def silu(x: Tensor) -> Tensor:
     return _times_sigmoid(x, lambda unit: x * unit)
 

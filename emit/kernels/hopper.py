@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from math import gcd, prod
 from typing import Any, NamedTuple
 
 from emit import dtypes, lang
 from emit.jit import kernel
 from emit.kernels.epilogue import Epilogue
-from emit.kernels.hopper_config import REGISTERS, TILE_K_BYTES, HopperConfig
+from emit.kernels.hopper_config import TILE_K_BYTES, HopperConfig
 from emit.kernels.hopper_store import ResultWriter
 from emit.lang import Tensor
 from pycute import Layout, TiledMMA, ceil_div, gmma_atom, idx2crd, local_tile, size, tile_to_shape, wgmma_atom
@@ -26,52 +27,69 @@ class Schedule(NamedTuple):
 
 
 class Work(NamedTuple):
+    """One block's tile."""
+
     m: Int
     n: Int
     result: Int  # the batch of the result, which counts splits too
     batch: Int
     first: Int  # K tile
     steps: Int
+    turn: Int = 0
+
+
+@dataclass(frozen=True)
+class Ring:
+    """The stages in shared memory, (rows, K, stage), and their barriers."""
+
+    sA: Tensor
+    sB: Tensor
+    pipeline: lang.TmaPipeline
 
 
 @kernel
 def hopper_gemm(
-    A: Tensor, B: Tensor, D: Tensor, epilogue: Epilogue, schedule: Schedule, *, config: HopperConfig, delay: int
+    A: tuple[Tensor, ...],
+    B: tuple[Tensor, ...],
+    D: Tensor,
+    epilogue: Epilogue,
+    schedule: Schedule,
+    *,
+    config: HopperConfig,
+    negated: tuple[bool, ...],
+    delay: int,
 ) -> None:
-    """D[m, n, l] = epilogue(sum over k of A[m, k, l] * B[n, k, l]).
+    """D[m, n, l] = epilogue(sum over k of A[m, k, l] * B[n, k, l]), where complex products have two such terms.
 
-    Blocks are persistent. The last warpgroup loads, and the others multiply and store.
+    Blocks are persistent. The last warp or warpgroup loads, and the others multiply and store.
     """
     assert config.stages is not None
-    tile_k = TILE_K_BYTES // A.dtype.itemsize
-    sA = lang.shared(A.dtype, stage_layout(A, config.tile[0], tile_k, config.stages))
-    sB = lang.shared(B.dtype, stage_layout(B, config.tile[1], tile_k, config.stages))
+    tile_k = TILE_K_BYTES // A[0].dtype.itemsize
+    sA = lang.shared(A[0].dtype, _stage_layout(A[0], config.tile[0], tile_k, config.stages))
+    sB = lang.shared(B[0].dtype, _stage_layout(B[0], config.tile[1], tile_k, config.stages))
     writer = ResultWriter(D, config, delay)
-    pipeline = lang.TmaPipeline(config.stages, consumers=config.warpgroups * prod(config.cluster))
-    mA, mB = (lang.tma_tensor(X, tf32=X.dtype == dtypes.float32) for X in (A, B))
+    ring = Ring(sA, sB, lang.TmaPipeline(config.stages, consumers=config.warpgroups * prod(config.cluster)))
+    terms = [[lang.tma_tensor(X, tf32=X.dtype == dtypes.float32) for X in pair] for pair in zip(A, B, strict=True)]
     lang.publish_mbarriers()
 
-    def tiles() -> Iterator[Work]:
-        return _work(schedule, config, ceil_div(A.shape[1], tile_k))
-
+    k_tiles = ceil_div(A[0].shape[1], tile_k)
     warp = lang.warp_idx()
-    producer_registers, consumer_registers = REGISTERS[config.warpgroups]
     with lang.when(warp >= 4 * config.warpgroups):
         lang.comment("The producer: one thread issues every load.")
-        if config.warpgroups > 1:
-            lang.set_max_registers(producer_registers)
+        if config.shares_registers:
+            lang.set_max_registers(config.registers[0])
         with lang.when(warp == 4 * config.warpgroups), lang.when(lang.elect()):
-            _produce(mA, mB, sA, sB, pipeline, tiles(), config)
+            _produce(terms, ring, _work(schedule, config, k_tiles), config)
     with lang.otherwise():
         lang.comment("The consumers.")
-        if config.warpgroups > 1:
-            lang.set_max_registers(consumer_registers)
-        consumer_warp = lang.let(warp, hi=4 * config.warpgroups - 1)
-        _consume(sA, sB, pipeline, tiles(), config, consumer_warp, writer, epilogue)
+        if config.shares_registers:
+            lang.set_max_registers(config.registers[1])
+        writer.start(lang.let(warp, hi=4 * config.warpgroups - 1, name="consumer_warp"))
+        _consume(negated, ring, _work(schedule, config, k_tiles), config, writer, epilogue)
 
 
-def stage_layout(operand: Tensor, rows: int, tile_k: int, stages: int) -> Any:
-    """(rows, K, stage), contiguous along the same mode as the operand, under the widest swizzle that fits."""
+def _stage_layout(operand: Tensor, rows: int, tile_k: int, stages: int) -> Any:
+    """Contiguous along the same mode as the operand, under the widest swizzle that fits."""
     bits = 8 * operand.dtype.itemsize
     if provable(operand.layout.stride[1] == 1):
         return tile_to_shape(gmma_atom("K_SW128", bits), (rows, tile_k, stages))
@@ -86,95 +104,112 @@ def _work(schedule: Schedule, config: HopperConfig, k_tiles: Int) -> Iterator[Wo
     blocks = prod(config.cluster)
     rank_m, rank_n = idx2crd(lang.cluster_rank(), config.cluster)
     tiles = lang.let(schedule.tiles_m * schedule.tiles_n, 1, 2**30)
-    count = tiles if schedule.count is None else schedule.count
     clusters = lang.let(lang.grid_dim.x // blocks, hi=2**16)
-    for job in lang.loop(lang.block_idx.x // blocks, count, clusters, unroll=1):
-        result, index = (0, job) if schedule.count is None else (job // tiles, job % tiles)
+    for job in lang.loop(lang.block_idx.x // blocks, tiles if schedule.count is None else schedule.count, clusters):
+        result, index = (0, job) if schedule.count is None else divmod(job, tiles)
         m, n = config.block_order.tile(index, schedule.tiles_m, schedule.tiles_n)
-        m = lang.let(m * config.cluster[0] + rank_m, 0, (2**31 - 1) // config.tile[0] - 1, name="tile_m")
-        n = lang.let(n * config.cluster[1] + rank_n, 0, (2**31 - 1) // config.tile[1] - 1, name="tile_n")
+        m, n = m * config.cluster[0] + rank_m, n * config.cluster[1] + rank_n
         if schedule.splits is None:
-            yield Work(m, n, result, result, 0, k_tiles)
+            yield Work(m, n, result, result, 0, k_tiles, job // clusters)
         else:
             share = ceil_div(k_tiles, schedule.splits)
-            first = lang.let(result % schedule.splits * share, 0, 2**23)
-            steps = lang.let(lang.minimum(share, k_tiles - first), 1, 2**23)
+            first = lang.let(result % schedule.splits * share, 0, 2**25)
+            steps = lang.let(lang.minimum(share, k_tiles - first), 1, 2**25)
             yield Work(m, n, result, result // schedule.splits, first, steps)
 
 
-def _produce(
-    mA: Any, mB: Any, sA: Tensor, sB: Tensor, pipeline: lang.TmaPipeline, tiles: Iterator[Work], config: HopperConfig
-) -> None:
+def _produce(terms: list[list[Any]], ring: Ring, tiles: Iterator[Work], config: HopperConfig) -> None:
     cluster = Layout(config.cluster)
-    rank_m, rank_n = idx2crd(lang.cluster_rank(), config.cluster)
+    rank = idx2crd(lang.cluster_rank(), config.cluster)
+    x = dict(config.x)
 
-    def load(operand: Any, staged: Tensor, coord: Any, barrier: Any, part: Int, peers: Layout, first_peer: Int) -> None:
-        """The blocks that need the same tile each load one part of it for all."""
-        rows, depth = (size(staged, mode) for mode in (0, 1))
-        tile = local_tile(operand[None, None, coord[2]], (rows, depth), coord[:2])
-        if size(peers) == 1:
-            return lang.tma_load(tile, staged, barrier)
-        along_rows = getattr(staged.layout, "layout", staged.layout)(0, 1) == 1
-        shape, at = (
-            ((rows // size(peers), depth), (part, 0)) if along_rows else ((rows, depth // size(peers)), (0, part))
-        )
-        mask = sum(1 << peers(i) for i in range(size(peers))) << first_peer
-        lang.tma_load(local_tile(tile, shape, at), local_tile(staged, shape, at), barrier, multicast=mask)
+    def part(mode: int, operand: Any, staged: Tensor, at: tuple[Int, Int, Int]) -> tuple[Any, Tensor]:
+        """The blocks that need the same tile of A (mode 0) or B (mode 1) each load one part of it for all."""
+        rows, depth, peers = size(staged, 0), size(staged, 1), config.cluster[1 - mode]
+        tile = local_tile(operand[None, None, at[2]], (rows, depth), at[:2])
+        if getattr(staged.layout, "layout", staged.layout)(0, 1) == 1:
+            cut = (rows // peers, depth), (rank[1 - mode], 0)
+        else:
+            cut = (rows, depth // peers), (0, rank[1 - mode])
+        return local_tile(tile, *cut), local_tile(staged, *cut)
+
+    def receivers(mode: int) -> Int | None:
+        peers = cluster[1 - mode]
+        return sum(1 << peers(i) for i in range(size(peers))) << cluster[mode](rank[mode]) if size(peers) > 1 else None
 
     loaded = lang.variable()
     for work in tiles:
-        lang.wait_for_earlier_grids()
-        lang.release_later_grids()
-        start = loaded.advance(work.steps)
-        for k in lang.loop(work.steps, unroll=1):
-            stage, full = pipeline.acquire(start + k, config.stage_bytes)
-            a_at, b_at = ((row, work.first + k, work.batch) for row in (work.m, work.n))
-            load(mA, sA[None, None, stage], a_at, full, rank_n, cluster[1], cluster(rank_m, 0))
-            load(mB, sB[None, None, stage], b_at, full, rank_m, cluster[0], cluster(0, rank_n))
+        # TMA fills rows past the end slowly, so a tile that only completes a cluster loads its neighbour's instead.
+        last = [ceil_div(operand.shape[0], extent) - 1 for operand, extent in zip(terms[0], config.tile, strict=True)]
+        tile = [lang.let(lang.minimum(at, end), 0) for at, end in zip(work[:2], last, strict=True)]
+        batch = lang.let(work.batch)
+        turn = lang.let(work.turn % 2) if x.get("serp") else 0
+
+        def parts(term: list[Any], k: Int, stage: Int) -> Iterator[tuple[int, Any, Tensor]]:
+            k = lang.where(turn == 0, k, work.steps - 1 - k)
+            k = lang.let(k, 0, 2**25)
+            for mode, staged in enumerate((ring.sA, ring.sB)):
+                yield mode, *part(mode, term[mode], staged[None, None, stage], (tile[mode], work.first + k, batch))
+
+        with lang.when(loaded.get() == 0):
+            lang.comment("The kernel before this one may still be writing, but L2 is coherent, so it can be warmed.")
+            for k in lang.loop(lang.minimum(work.steps, x.get("pf", 0)), unroll=1):
+                for _, source, staged in parts(terms[0], k, 0):
+                    lang.tma_prefetch(source, staged)
+            if x.get("early"):
+                lang.release_later_grids()
+            lang.wait_for_earlier_grids()
+            lang.release_later_grids()
+        for term in terms:
+            start = loaded.advance(work.steps)
+            for k in lang.loop(work.steps, unroll=1):
+                stage, full = ring.pipeline.acquire(start + k, config.stage_bytes)
+                for mode, source, staged in parts(term, k, stage):
+                    lang.tma_load(
+                        source, staged, full, multicast=receivers(mode), policy=x.get("pa" if mode == 0 else "pb")
+                    )
     if size(cluster) > 1:
         lang.comment("The other blocks' consumers arrive on this block's barriers, so it must outlast them.")
         end = loaded.get()
-        for back in lang.loop(pipeline.stages, unroll=1):
-            pipeline.wait_released(end - pipeline.stages + back)
+        for back in lang.loop(ring.pipeline.stages, unroll=1):
+            ring.pipeline.wait_released(end - ring.pipeline.stages + back)
 
 
 def _consume(
-    sA: Tensor,
-    sB: Tensor,
-    pipeline: lang.TmaPipeline,
+    negated: tuple[bool, ...],
+    ring: Ring,
     tiles: Iterator[Work],
     config: HopperConfig,
-    warp: Int,
     writer: ResultWriter,
     epilogue: Epilogue,
 ) -> None:
-    a_type, b_type = ("tfloat32" if X.dtype == dtypes.float32 else X.dtype.name for X in (sA, sB))
+    a_type, b_type = ("tfloat32" if X.dtype == dtypes.float32 else X.dtype.name for X in (ring.sA, ring.sB))
     mma = TiledMMA(wgmma_atom(config.tile[1], a_type, b_type), (config.warpgroups, 1, 1))
-    warpgroup = mma.get_slice(warp // 4 * 128)
-    tA, tB = warpgroup.partition_A(sA), warpgroup.partition_B(sB)
-    promote = sA.dtype in dtypes.FLOAT8S
+    warpgroup = mma.get_slice(writer.warp // 4 * 128)
+    tA, tB = warpgroup.partition_A(ring.sA), warpgroup.partition_B(ring.sB)
+    promote = ring.sA.dtype in dtypes.FLOAT8S
     peer = lang.thread_idx.x % 128
 
     def release(step: Int, condition: Any = True) -> None:
         with lang.when((peer < prod(config.cluster)) & condition):
-            pipeline.release(step, peer)
+            ring.pipeline.release(step, peer)
 
-    def multiply(acc: Tensor, step: Int, k: Int) -> None:
-        stage = pipeline.wait(step)
+    def multiply(acc: Tensor, step: Int, k: Int, negate: bool) -> None:
+        stage = ring.pipeline.wait(step)
         lang.wgmma_fence()
-        lang.mma(mma, acc, tA[None, None, None, stage], tB[None, None, None, stage], accumulate=k > 0)
+        lang.mma(mma, acc, tA[None, None, None, stage], tB[None, None, None, stage], accumulate=k > 0, negate=negate)
         lang.wgmma_commit()
         lang.wgmma_wait(1)
         release(step - 1, k > 0)
 
-    def multiply_and_promote(acc: Tensor, step: Int, k: Int) -> None:
+    def multiply_and_promote(acc: Tensor, step: Int, k: Int, negate: bool) -> None:
         """fp8 tensor cores keep about 14 bits of a sum, so each stage's sum is added in float32 outside them."""
-        stage = pipeline.wait(step)
+        stage = ring.pipeline.wait(step)
         partial = lang.mma_fragment(mma, "C", (64 * config.warpgroups, config.tile[1]))
         for m in range(size(acc, 1)):
             rows = local_tile(tA[None, None, None, stage], (size(tA, 0), 1, size(tA, 2)), (0, m, 0))
             lang.wgmma_fence()
-            lang.mma(mma, partial, rows, tB[None, None, None, stage], accumulate=False)
+            lang.mma(mma, partial, rows, tB[None, None, None, stage], accumulate=False, negate=negate)
             lang.wgmma_commit()
             lang.wgmma_wait(0)
             if m == size(acc, 1) - 1:
@@ -182,25 +217,29 @@ def _consume(
             acc[None, m, 0] = acc[None, m, 0] + partial[None, 0, 0]
 
     advance = multiply_and_promote if promote else multiply
-    writer.start(warp)
     lang.wait_for_earlier_grids()
     used = lang.variable()
     for work in tiles:
         acc = lang.mma_fragment(mma, "C", config.tile)
         if promote:
             acc.fill(0)
-        start = used.advance(work.steps)
-        # The last tile's results leave first; their registers then take the operands of this tile's epilogue.
-        early = writer.delay if epilogue.operands else work.steps
-        for k in lang.loop(early, unroll=1):
-            advance(acc, start + k, k)
+        start = used.advance(len(negated) * work.steps)
+        early = max(1, writer.delay)
+        for k in lang.loop(lang.minimum(early, work.steps), unroll=1):
+            advance(acc, start + k, k, negated[0])
             writer.catch_up(k, start > 0)
-        fetched = writer.prefetch(epilogue, (work.m, work.n, work.result), 0 if promote else config.free_registers)
-        if epilogue.operands:
-            for k in lang.loop(early, work.steps, unroll=1):
-                advance(acc, start + k, k)
+        # The tensor cores are busy now, so this is the time for slow divisions and loads. Passing the coordinates
+        # through a shuffle stops the compiler from putting them off until they are needed.
+        tile = tuple(
+            at if isinstance(at, int) else lang.let(lang.shuffle(lang.let(at, 0, limit), 0), 0, limit)
+            for at, limit in zip(work[:3], config.limits, strict=True)
+        )
+        fetched = writer.prefetch(epilogue, tile, 0 if promote else config.free_registers)
+        for term, negate in enumerate(negated):
+            for k in lang.loop(term * work.steps if term else early, (term + 1) * work.steps, unroll=1):
+                advance(acc, start + k, k, negate)
         if not promote:
             lang.wgmma_wait(0)
-            release(start + work.steps - 1)
-        writer.write(acc, fetched, (work.m, work.n, work.result))
+            release(start + len(negated) * work.steps - 1)
+        writer.write(acc, fetched, tile)
     writer.finish()

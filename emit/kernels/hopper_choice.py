@@ -66,7 +66,8 @@ def predict(problem: Problem, config: HopperConfig, sms: int) -> float:
     shared = tile_m / 16 * (16 + tile_n / 4) * 0.8
     loaded = (min(tile_m, rows) / cn + min(tile_n, columns) / cm) * 128
     l2 = loaded / min(56, 4500 / min(blocks, sms))
-    step = (tensor**4 + shared**4 + l2**4 + 60**4) ** 0.25
+    outside = 7 * (max(0, tile_m - rows) + max(0, tile_n - columns))
+    step = (tensor**4 + shared**4 + (l2 + outside) ** 4 + 100**4) ** 0.25
     compute = waves * (steps * step + 300) / 1700
     memory = (m + n) * k * batches * problem.a.itemsize / 2.9e6
     out = min(blocks, sms) * min(tile_m, rows) * min(tile_n, columns) * (4 if config.splits > 1 else 2) / 3e6

@@ -11,7 +11,8 @@ SLOT_BYTES = 2048  # a warp stages its results 16 rows of 128 bytes at a time
 SPARE_REGISTERS = 40  # what a consumer needs beside its sums and the results that it holds
 
 # By the number of consumer warpgroups: registers for each thread of the producer, and of a consumer.
-REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160)}
+REGISTERS = {2: (40, 232), 3: (32, 160)}
+UNSHARED = {1: 255, 2: 168, 3: 128}
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,28 @@ class HopperConfig:
     overlap: bool = True  # hold a tile's results in registers, and store them while multiplying the next
     block_order: BlockSwizzle | None = None
 
+    x: tuple = ()
+
+    @property
+    def shares_registers(self) -> bool:
+        """Whether the consumers need the producer's registers, which pass only between whole warpgroups."""
+        return (
+            self.warpgroups > 1 and self.sums > (64 if self.warpgroups == 2 else 32) or bool(dict(self.x).get("heavy"))
+        )
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For each thread of the producer, and of a consumer."""
+        return REGISTERS[self.warpgroups] if self.shares_registers else (UNSHARED[self.warpgroups],) * 2
+
     @property
     def threads(self) -> int:
-        # Registers pass only between whole warpgroups, and a lone consumer needs none of the producer's.
-        return 128 * self.warpgroups + (128 if self.warpgroups > 1 else 32)
+        return 128 * self.warpgroups + (128 if self.shares_registers else 32)
+
+    @property
+    def limits(self) -> tuple[int, int, int]:
+        """The last tile along M and along N, and the last batch, whose elements have 32-bit coordinates."""
+        return 2**31 // self.tile[0] - 2, 2**31 // self.tile[1] - 2, 2**30
 
     @property
     def sums(self) -> int:
@@ -40,7 +59,7 @@ class HopperConfig:
 
     @property
     def free_registers(self) -> int:
-        return REGISTERS[self.warpgroups][1] - SPARE_REGISTERS - self.sums
+        return self.registers[1] - SPARE_REGISTERS - self.sums
 
     @property
     def stage_bytes(self) -> int:

@@ -9,8 +9,9 @@ from emit import dtypes
 from emit.kernels.block_order import BlockSwizzle
 from emit.kernels.epilogue import Epilogue
 from emit.kernels.hopper import Schedule, hopper_gemm
-from emit.kernels.hopper_config import REGISTERS, TILE_K_BYTES, HopperConfig
+from emit.kernels.hopper_config import TILE_K_BYTES, UNSHARED, HopperConfig
 from emit.kernels.hopper_store import ROWS, pieces
+from emit.kernels.mma_core import MmaCore
 from emit.kernels.permute import plan_copy
 from emit.kernels.problem import Problem
 from emit.kernels.summation import plan_summation
@@ -29,13 +30,13 @@ def serves(problem: Problem, target: Target) -> bool:
 
 
 def plan(builder: Builder, problem: Problem, config: HopperConfig) -> None:
-    problem = problem._replace(a=_for_tma(builder, problem.a), b=_for_tma(builder, problem.b))
+    problem = problem._replace(a=for_tma(builder, problem.a), b=for_tma(builder, problem.b))
     m, n, k, batches = problem.sizes
     k_tiles = ceil_div(k * problem.a.itemsize, TILE_K_BYTES)
     builder.config = config = replace(config, splits=ceil_div(k_tiles, ceil_div(k_tiles, config.splits)))
     if config.splits == 1:
         return _launch(builder, problem, config, k_tiles)
-    dtype = dtypes.int32 if problem.a.dtype.kind in "iu" else dtypes.float32
+    dtype = _sum_type(problem)
     partials = builder.scratch((batches, config.splits, m, round_up(n, 4)), dtype)
     flat = partials.reshape(batches * config.splits, m, -1).permute(1, 2, 0)
     _launch(builder, problem._replace(d=flat, epilogue=Epilogue()), config, k_tiles)
@@ -46,7 +47,7 @@ def check(config: HopperConfig, problem: Problem, target: Target) -> None:
     """Refuse a configuration that cannot be built, with the reason."""
     (rows, columns), groups, blocks = config.tile, config.warpgroups, prod(config.cluster)
     integer, promoted = problem.a.dtype.kind in "iu", problem.a.dtype in dtypes.FLOAT8S
-    if groups not in REGISTERS or rows < 1 or rows % (64 * groups):
+    if groups not in UNSHARED or rows < 1 or rows % (64 * groups):
         raise ValueError(f"{groups} warpgroups (1 to 3) of 64 rows each do not divide a {rows}-row block tile")
     if columns not in range(8, 257, 8) or (integer and columns > 24 and columns % 16):
         raise ValueError(f"wgmma has no {problem.a.dtype} instruction with {columns} columns")
@@ -63,6 +64,27 @@ def check(config: HopperConfig, problem: Problem, target: Target) -> None:
         raise ValueError(f"splits must be positive and slots at least 0, not {config.splits} and {config.slots}")
 
 
+def from_mma_core(core: MmaCore, problem: Problem) -> HopperConfig:
+    """The configuration that an `MmaCore` with the TMA mainloop stands for."""
+    (rows, columns, depth), itemsize = core.tile, problem.a.itemsize
+    if depth * itemsize != TILE_K_BYTES:
+        raise ValueError(f"the TMA mainloop's tile is {TILE_K_BYTES // itemsize} {problem.a.dtype} deep, not {depth}")
+    if core.shape not in (None, (64, columns, 32 // itemsize)):
+        raise ValueError(f"this tile's wgmma is {(64, columns, 32 // itemsize)}, not {core.shape}")
+    if core.warp is not None and (core.warp[1:] != (columns, depth) or core.warp[0] % 16):
+        raise ValueError(f"a wgmma warp has 16 rows or a multiple, and the tile's whole N and K, unlike {core.warp}")
+    if core.operator != "multiply_add" or core.accumulator not in (None, _sum_type(problem)):
+        raise ValueError(f"the TMA mainloop multiplies and adds in {_sum_type(problem)}, and does not saturate")
+    # A `warp` of 64 rows or more is taken as a warpgroup's share, since no warp could hold four times that.
+    share = None if core.warp is None else core.warp[0] * (4 if core.warp[0] < 64 else 1)
+    groups = rows // share if share else {64: 1, 192: 3}.get(rows, 2)
+    return HopperConfig((rows, columns), groups, core.cluster, core.stages, block_order=core.block_order)
+
+
+def _sum_type(problem: Problem) -> dtypes.DType:
+    return dtypes.int32 if problem.a.dtype.kind in "iu" else dtypes.float32
+
+
 def is_ready(operand: View) -> bool:
     """Whether TMA can load an operand as it lies, in a form that wgmma reads."""
     rows, depth, batch = operand.strides
@@ -70,7 +92,7 @@ def is_ready(operand: View) -> bool:
     return contiguous and operand.alignment == 16 and batch >= 0 and max(operand.strides) * operand.itemsize < 2**40
 
 
-def _for_tma(builder: Builder, operand: View) -> View:
+def for_tma(builder: Builder, operand: View) -> View:
     if is_ready(operand):
         return operand
     distinct = operand[:, :, :1] if operand.strides[2] == 0 else operand
@@ -86,7 +108,8 @@ def _for_tma(builder: Builder, operand: View) -> View:
 
 
 def _launch(builder: Builder, problem: Problem, config: HopperConfig, k_tiles: int) -> None:
-    a, b, d, epilogue, _ = problem.transposed() if config.swap else problem
+    problem = problem.transposed() if config.swap else problem
+    a, d = problem.a, problem.d
     if d.strides[1] != 1 or d.itemsize == 1 or config.tile[1] % 16:
         config = replace(config, slots=0)
     tiles_m, tiles_n = (ceil_div(d.shape[i], config.tile[i] * config.cluster[i]) for i in (0, 1))
@@ -112,4 +135,6 @@ def _launch(builder: Builder, problem: Problem, config: HopperConfig, k_tiles: i
         tiles_m, tiles_n, count if d.shape[2] > 1 else None, config.splits if config.splits > 1 else None
     )
     sizes = {"grid": clusters * blocks, "block": config.threads, "cluster": blocks}
-    builder.launch(hopper_gemm, a, b, d, epilogue, schedule, **sizes, config=compiled, delay=delay)  # type: ignore[arg-type]
+    A, B = zip((a, problem.b), *[problem.second][: bool(problem.second)], strict=True)
+    constants = {"config": compiled, "negated": problem.negated, "delay": delay}
+    builder.launch(hopper_gemm, A, B, d, problem.epilogue, schedule, **sizes, **constants)  # type: ignore[arg-type]

@@ -67,8 +67,7 @@ class ResultWriter:
         self.held = {piece: lang.registers(self.D.dtype, self._shape(piece), name="held") for piece in delayed}
         self.held_tile = []
         if self.held:
-            held_m, held_n = (lang.variable(hi=(2**31 - 1) // extent - 1) for extent in self.config.tile)
-            held_batch = lang.variable()
+            held_m, held_n, held_batch = (lang.variable(hi=limit) for limit in self.config.limits)
             self.held_tile = [held_m, held_n, held_batch]
 
     def prefetch(self, epilogue: Epilogue, tile: Any, registers: int) -> list[Epilogue]:
@@ -145,7 +144,7 @@ class ResultWriter:
             lang.fence_proxy_async()
             lang.syncwarp()
             with lang.when(self.leader):
-                lang.tma_store(slot, self._cut(tile, piece, self.mD))
+                lang.tma_store(slot, self._cut(tile, piece, self.mD), policy=dict(self.config.x).get("pd"))
                 lang.tma_commit()
         else:
             lang.syncwarp()

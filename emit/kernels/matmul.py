@@ -12,7 +12,7 @@ import numpy as np
 from emit import dtypes
 from emit.dtypes import DType
 from emit.kernels import hopper_plan
-from emit.kernels.epilogue import ACTIVATIONS, Epilogue
+from emit.kernels.epilogue import ACTIVATIONS, Epilogue, gelu_tanh_for_bfloat16
 from emit.kernels.hopper_choice import choose
 from emit.kernels.hopper_config import HopperConfig
 from emit.kernels.permute import plan_copy
@@ -186,7 +186,7 @@ def _plan(
         c=c and like_result("c", c),
         scale_a=_scale("scale_a", scale_a, d.shape, -2) if scale_a else number(2),
         scale_b=_scale("scale_b", scale_b, d.shape, -1) if scale_b else number(3),
-        function=_function(function, sum_type),
+        function=_function(function, sum_type, dtype, builder.target.sm),
         arguments=tuple(
             like_result(f"epilogue_args[{i}]", x) if x else number(4 + i) for i, x in enumerate(epilogue_args)
         ),
@@ -318,11 +318,12 @@ def _scale(name: str, scale: View, shape: tuple[int, ...], mode: int) -> View:
         ) from None
 
 
-def _function(epilogue: Any, sum_type: DType) -> Callable[..., Any] | None:
+def _function(epilogue: Any, sum_type: DType, dtype: DType, sm: int) -> Callable[..., Any] | None:
     if epilogue is not None and sum_type.kind == "c":
         raise ValueError("an epilogue takes real values, so complex products cannot have one")
     if epilogue is None or callable(epilogue):
         return epilogue  # type: ignore[no-any-return]
     if not isinstance(epilogue, str) or epilogue not in ACTIVATIONS:
         raise ValueError(f"epilogue must be a function or one of {', '.join(ACTIVATIONS)}, not {epilogue!r}")
-    return ACTIVATIONS[epilogue]
+    quick = epilogue == "gelu_tanh" and dtype == dtypes.bfloat16 and sum_type != dtypes.float64 and sm >= 75
+    return gelu_tanh_for_bfloat16 if quick else ACTIVATIONS[epilogue]

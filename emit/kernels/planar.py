@@ -6,6 +6,7 @@ import numbers
 from typing import Any
 
 from emit import dtypes
+from emit.kernels import hopper_planar
 from emit.kernels.derivation import usual_sum_type
 from emit.kernels.epilogue import Epilogue
 from emit.kernels.matmul import _result_shape, arrange
@@ -85,6 +86,7 @@ def _split(
             raise TypeError(f"{name} must be a pair of arrays, (real, imag); emit.gemm takes complex arrays")
         arrays += pair
     options = {"conjugate": (bool(conjugate_a), bool(conjugate_b)), "choices": choices}
+    options["real_factors"] = not alpha.imag and not beta.imag
     return arrays, [alpha.real, alpha.imag, beta.real, beta.imag], options
 
 
@@ -101,6 +103,7 @@ def _plan(
     *,
     conjugate: tuple[bool, bool],
     choices: tuple[Any, ...],
+    real_factors: bool,
 ) -> tuple[View, ...]:
     out_dtype, math, config = choices
     a, b = [a_real, a_imag], [b_real, b_imag]
@@ -116,9 +119,8 @@ def _plan(
         addends = [x.broadcast_to(shape)[restore] for x in c]
     except ValueError:
         raise ValueError(f"the planes of c, {[x.shape for x in c]}, do not broadcast to the result's {shape}") from None
-    for source in c:
-        for plane in out:
-            builder.allow_alias(source, plane)
+    for source, plane in zip(c, out, strict=False):
+        builder.allow_alias(source, plane)
     result = out or [builder.output(shape, dtype) for _ in range(2)]
     d = [x[restore] for x in result]
     if not d[0].size:
@@ -133,8 +135,13 @@ def _plan(
     b = [operand(x.mT if x.ndim > 1 else x, d[0].shape[-1]) for x in b]
     staged = [x if x.try_reshape(-1, *x.shape[-2:]) else builder.scratch(x.shape, dtype) for x in d]
     alpha, beta = (tuple(Scalar(slot + part, usual_sum_type(a_real.dtype)) for part in (0, 1)) for slot in (0, 2))
-    epilogue = Epilogue(alpha=alpha, beta=beta, arguments=tuple(arrange(builder, x) for x in addends))
-    plan_planes(builder, a, b, [arrange(builder, x) for x in staged], epilogue, math, config, conjugate)
+    addends, planes = ([arrange(builder, x) for x in pair] for pair in (addends, staged))
+    if config is None and real_factors and hopper_planar.serves(builder, a, b, planes, math):
+        epilogues = [Epilogue(alpha=alpha[0], beta=x and beta[0], c=x) for x in addends or (None, None)]
+        hopper_planar.plan(builder, a, b, planes, epilogues, math, conjugate)
+    else:
+        epilogue = Epilogue(alpha=alpha, beta=beta, arguments=tuple(addends))
+        plan_planes(builder, a, b, planes, epilogue, math, config, conjugate)
     for source, plane in zip(staged, d, strict=True):
         if source is not plane:
             plan_copy(builder, source, plane)
