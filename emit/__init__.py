@@ -22,11 +22,13 @@ from emit.dtypes import (
 )
 from emit.errors import CompileError, DriverError, KernelFault
 from emit.jit import Kernel, kernel
+from emit.kernels.attention_plan import attention
 from emit.kernels.block_order import BlockSwizzle
 from emit.kernels.matmul import gemm, plan_gemm
 from emit.kernels.mma_core import MmaCore
 from emit.kernels.permute import copy
 from emit.kernels.planar import plan_planar_complex_gemm, planar_complex_gemm
+from emit.kernels.row_softmax import softmax
 from emit.lang import (
     Tensor,
     TmaPipeline,
@@ -95,6 +97,7 @@ from emit.lang import (
     mma,
     mma_fragment,
     otherwise,
+    pin,
     printf,
     publish_mbarriers,
     reduce,
@@ -160,6 +163,7 @@ __all__ = [
     "atomic_min",
     "atomic_or",
     "atomic_xor",
+    "attention",
     "ballot",
     "barrier_arrive",
     "barrier_sync",
@@ -230,6 +234,7 @@ __all__ = [
     "mma",
     "mma_fragment",
     "otherwise",
+    "pin",
     "plan_gemm",
     "plan_planar_complex_gemm",
     "planar_complex_gemm",
@@ -248,6 +253,7 @@ __all__ = [
     "shuffle_xor",
     "simulated_gpu",
     "sin",
+    "softmax",
     "sqrt",
     "store_release",
     "syncthreads",

@@ -59,7 +59,7 @@ from emit.lang.maths import (
     tanh,
     where,
 )
-from emit.lang.multiply import accumulator_as_A, mma, mma_fragment, wgmma_commit, wgmma_fence, wgmma_wait
+from emit.lang.multiply import accumulator_as_A, mma, mma_fragment, pin, wgmma_commit, wgmma_fence, wgmma_wait
 from emit.lang.pipeline import TmaPipeline, cp_async_pipeline
 from emit.lang.printing import printf, trap
 from emit.lang.reduction import block_reduce, reduce, warp_reduce
@@ -154,6 +154,7 @@ __all__ = [
     "mma",
     "mma_fragment",
     "otherwise",
+    "pin",
     "printf",
     "publish_mbarriers",
     "reduce",

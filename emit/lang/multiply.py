@@ -200,6 +200,13 @@ def wgmma_wait(pending: int = 0) -> None:
     tracer().issue(wgmma.wgmma_wait(pending))
 
 
+def pin(fragment: Tensor) -> None:
+    """Stop the C compiler from moving work on a fragment across this point. It costs no instruction."""
+    if not isinstance(fragment, Tensor) or fragment.space != "registers":
+        raise TraceError(f"only a fragment can be pinned, not {fragment!r}")
+    tracer().issue(wgmma.pin_register(fragment.dtype, fragment.data.size), ir.Ref(fragment.data))
+
+
 def _pin_registers(program: ir.Program) -> None:
     """The C compiler takes a wgmma's results as ready at once, and would move their uses across fences and waits.
 

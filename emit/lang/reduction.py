@@ -67,13 +67,15 @@ def reduce(
     combine, x, dtype = _prepare(x, op)
     tile, threads, values = _ownership(over) if over is not None else ((), None, None)
     leading = int(values is not None)
+    if over is not None and x.numel == 1:  # already reduced within the thread
+        x = pycute.append(x, rank=max(pycute.rank(x), leading + len(tile)))
     rank = pycute.rank(x) - leading
     if mode is not None and not (isinstance(mode, int) and -rank <= mode < rank):
         raise TraceError(f"{'the tile of ' * leading}{x} has {rank} modes, so it has no mode {mode!r}")
     if rank < len(tile):
         raise TraceError(f"{x} is not a thread's part of a tile with {len(tile)} modes")
     along = [mode is None or m == mode % rank for m in range(rank)]
-    if scope != "threads":
+    if scope != "threads" and x.numel > 1:
         x = _within_thread(x, combine, along, None if values is None else (values, tile))
     if scope != "values" and threads is not None:
         x = _between_threads(x, combine, _digits(threads.shape, threads, tile, along), barrier)

@@ -1,0 +1,133 @@
+"""`emit.softmax`: a row that fits in a block's registers is read once, and a longer one twice."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+import pycute
+from emit import dtypes, lang
+from emit.jit import kernel
+from emit.lang import Tensor
+from emit.launch import dispatch
+from emit.plan import Builder
+from emit.target import MAX_THREADS
+from emit.view import View
+from pycute import Layout, ceil_div, local_tile, make_identity_tensor
+from pycute.expr import Int
+
+_TYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
+LEAST_THREADS = 128  # in a block, which takes several rows if they are short
+HELD_BYTES = 128  # of a row in each thread, once widened: half of the registers that a full block allows
+
+
+def softmax(x: Any, *, out: Any = None, arch: str | None = None, stream: Any = None, backend: str = "auto") -> Any:
+    """`exp(x) / exp(x).sum(-1, keepdims=True)`, without overflow, for floats of 16 bits or more. `out` may be `x`.
+
+    >>> softmax(np.array([[1e4, 1e4], [0, -np.inf]], np.float32), backend="sim")
+    array([[0.5, 0.5],
+           [1. , 0. ]], dtype=float32)
+    """
+    return dispatch(plan_softmax, (x, out), (), {}, stream, backend, arch)
+
+
+def plan_softmax(builder: Builder, x: View, out: View | None, *, shape: tuple[int, int] | None = None) -> View:
+    """`shape` is how many threads share a row, and how many elements each holds at once."""
+    if x is None:
+        raise TypeError("x must be an array, not None")
+    for name, view in (("x", x), ("out", out or x)):
+        if view.dtype not in _TYPES:
+            raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {view.dtype}")
+    if not x.ndim:
+        raise ValueError("softmax is over the last axis, and x has none")
+    if out is not None and out.shape != x.shape:
+        raise ValueError(f"out must have x's shape, {x.shape}, but it has {out.shape}")
+    builder.allow_alias(x, out)
+    result = out = out or builder.output(x.shape, x.dtype)
+    if not x.size:
+        return result
+    length = x.shape[-1]
+    rows, flat_x, flat_out = x.size // length, x.try_reshape(-1, length), out.try_reshape(-1, length)
+    if flat_x and flat_out:
+        x, out = flat_x, flat_out
+    vector = min(max(1, view.alignment // view.itemsize) if view.strides[-1] == 1 else 1 for view in (x, out))
+    builder.config = threads, values = shape or _choose(length, vector, HELD_BYTES // max(4, x.itemsize))
+    block = max(threads, LEAST_THREADS)
+    function = softmax_in_registers if length <= threads * values else softmax_in_two_passes
+    grid = ceil_div(rows, block // threads)
+    builder.launch(function, x.T, out.T, grid=grid, block=block, threads=threads, values=values, vector=vector)
+    return result
+
+
+def _choose(length: int, vector: int, most: int) -> tuple[int, int]:
+    if length > MAX_THREADS * most:
+        return MAX_THREADS, most // 2
+    # Short rows get a thread for each vector, up to a warp, so that a warp's accesses stay side by side.
+    wanted = max(min(32, ceil_div(length, vector)), ceil_div(length, most))
+    threads = 1 << (wanted - 1).bit_length()
+    return threads, pycute.round_up(ceil_div(length, threads), max(vector, min(4, most)) if threads >= 32 else vector)
+
+
+class _Rows:
+    """A block's rows, cut into chunks of `threads * values` columns."""
+
+    def __init__(self, X: Tensor, threads: int, values: int, vector: int) -> None:
+        self.owners = Layout((threads, lang.block_threads() // threads))
+        self.lane, row = pycute.idx2crd(lang.thread_idx.x, self.owners.shape)
+        self.row = lang.block_idx.x * self.owners.shape[1] + row
+        self.exists = self.row < pycute.size(X.shape[1:]) if threads < lang.block_threads() else True
+        self.chunk = Layout((threads, (vector, values // vector)), (vector, (1, vector * threads)))
+
+    def part(self, row: Any, chunk: Int) -> Any:
+        return pycute.composition(local_tile(row, pycute.size(self.chunk), chunk), self.chunk)[self.lane, None]
+
+    def where(self, X: Tensor, chunk: Int) -> Any:
+        columns = self.part(make_identity_tensor(X.shape[0]), chunk)
+        return lambda i: pycute.elem_less(columns[i], X.shape[0]) & self.exists
+
+    def load(self, X: Tensor, chunk: Int) -> Tensor:
+        gX = self.part(pycute.group(X, 1)[None, self.row], chunk)
+        x = lang.fragment_like(gX)
+        lang.copy(gX, x, where=self.where(X, chunk), fill=-math.inf)
+        return x.astype(dtypes.float32) if x.dtype.itemsize < 4 else x
+
+    def store(self, y: Tensor, Y: Tensor, chunk: Int) -> None:
+        gY = self.part(pycute.group(Y, 1)[None, self.row], chunk)
+        lang.copy(y.astype(Y.dtype), gY, where=self.where(Y, chunk))
+
+    def reduce(self, x: Tensor, op: str) -> Tensor:
+        return lang.reduce(lang.reduce(x, op), op, 0, over=self.owners)
+
+
+def _exp(x: Tensor) -> Tensor:
+    return lang.exp(x) if x.dtype == dtypes.float64 else lang.fast_exp2(x * math.log2(math.e))
+
+
+@kernel
+def softmax_in_registers(X: Tensor, Y: Tensor, *, threads: int, values: int, vector: int) -> None:
+    """Y = softmax(X) along mode 0, which `threads` threads hold whole."""
+    rows = _Rows(X, threads, values, vector)
+    lang.wait_for_earlier_grids()
+    x = rows.load(X, 0)
+    weights = _exp(x - rows.reduce(x, "max"))
+    rows.store(weights * (1 / rows.reduce(weights, "sum")), Y, 0)
+
+
+@kernel
+def softmax_in_two_passes(X: Tensor, Y: Tensor, *, threads: int, values: int, vector: int) -> None:
+    """Y = softmax(X) along mode 0. The first pass keeps each thread's maximum and sum so far."""
+    rows, chunks = _Rows(X, threads, values, vector), ceil_div(X.shape[0], threads * values)
+    wide = dtypes.float64 if X.dtype == dtypes.float64 else dtypes.float32
+    peak, total = lang.full(1, float(np.finfo(wide).min), wide), lang.full(1, 0, wide)
+    lang.wait_for_earlier_grids()
+    for chunk in lang.loop(chunks):
+        x = rows.load(X, chunk)
+        higher = lang.maximum(peak, lang.reduce(x, "max"))
+        total[:] = total * _exp(peak - higher) + lang.reduce(_exp(x - higher))
+        peak[:] = higher
+    highest = rows.reduce(peak, "max")
+    normaliser = 1 / rows.reduce(total * _exp(peak - highest), "sum")
+    for back in lang.loop(chunks):  # from the end, which is likeliest to be still in L2
+        rows.store(_exp(rows.load(X, chunks - 1 - back) - highest) * normaliser, Y, chunks - 1 - back)

@@ -1,0 +1,66 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import emit
+from emit.kernels.row_softmax import plan_softmax
+from emit.launch import plan_for
+from emit.view import View
+
+
+def normal(shape, dtype=np.float32, size=3):
+    return (size * np.random.default_rng(0).standard_normal(shape)).astype(dtype)
+
+
+def check(x, backend, out=None):
+    with np.errstate(all="ignore"):
+        wide = x.astype(np.float64)
+        weights = np.exp(wide - wide.max(-1, keepdims=True))
+        expected = weights / weights.sum(-1, keepdims=True)
+    result = emit.softmax(x, out=out, backend=backend)
+    limits = ml_dtypes.finfo(result.dtype)
+    rtol = float(limits.eps) * (1 if result.itemsize == 2 else 64)
+    np.testing.assert_allclose(result.astype(np.float64), expected, rtol=rtol, atol=float(limits.tiny))
+
+
+@pytest.mark.parametrize("dtype", [emit.bfloat16, emit.float32])
+@pytest.mark.parametrize("shape", [(131, 1), (70, 5), (9, 264), (2, 3, 1023), (3, 5000), (1, 32768), (2, 40001)])
+def test_every_length(backend, dtype, shape):
+    check(normal(shape, dtype), backend)
+
+
+@pytest.mark.parametrize("dtype", [emit.float16, emit.float64])
+@pytest.mark.parametrize("length", [100, 36000])
+def test_extreme_values(backend, dtype, length):
+    x, largest = normal((6, length), dtype), np.finfo(dtype).max
+    x[0, 7], x[0, 8] = largest, -largest
+    x[1] = -largest
+    x[2, :-3] = -np.inf
+    x[3] = -np.inf  # These three rows have no softmax, and give NaN as in PyTorch.
+    x[4, 5] = np.nan
+    x[5, 5] = np.inf
+    check(x, backend)
+
+
+def test_views_and_updating_in_place(backend):
+    x = normal((4, 6, 50))
+    for view in (x[:, 1:4], x.T, x[::-1, :, 1::3], np.broadcast_to(x[0, 0], (3, 50)), x[0, 0]):
+        check(view, backend)
+    guarded = np.full((4, 6, 53), 7, np.float16)
+    check(x, backend, out=guarded[..., 1:51])
+    assert (guarded[..., [0, 51, 52]] == 7).all()
+    check(x, backend, out=x)
+    assert emit.softmax(x[:, :, :0], backend=backend).shape == (4, 6, 0)
+
+
+def test_refusals():
+    with pytest.raises(TypeError, match="not int64"):
+        emit.softmax(np.arange(4), backend="sim")
+    with pytest.raises(ValueError, match="x's shape"):
+        emit.softmax(normal(4), out=normal(5), backend="sim")
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(emit.bfloat16, 32768), (emit.float32, 32768), (emit.float32, 10**5)])
+def test_compiles_without_spills(dtype, length):
+    (kernel,) = plan_for(plan_softmax, (View(0, dtype, (64, length), (length, 1)), None), {}, "sm_90a").kernels
+    assert " 0 bytes spill stores" in kernel.log
