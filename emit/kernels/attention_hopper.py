@@ -211,7 +211,7 @@ def _consume(
         if tiling.hold_wait:
             # Never true. But ptxas puts off the exponentials until after the wait unless something here needs them.
             with lang.when(lang.reduce(softmax.total) < 0):
-                lang.trap()
+                values.pipeline.wait(step)
         lang.wgmma_wait(0)
         release(values, step)
 
