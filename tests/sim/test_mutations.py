@@ -1,0 +1,136 @@
+"""Deletes each barrier, wait and fence of each library kernel in turn, and expects the simulator to object.
+
+A statement is one instruction at one line of source, with all the copies that tracing made of it. It is needed if any
+call in its family goes wrong without it. The calls also run unchanged, which shows that none draws a false report.
+"""
+
+import copy
+import linecache
+import os
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import emit
+from emit import MmaCore, ir, sim
+from emit.kernels.hopper_config import HopperConfig
+
+ORDERING = re.compile(r"sync|barrier_(?!init)|arrive|wait|commit|fence|release")
+
+# Statements that only a GPU needs, by file and instruction.
+ONLY_ON_HARDWARE = {}
+
+
+def ones(*shape, dtype="float16"):
+    return np.ones(shape, emit.dtypes.as_dtype(dtype))
+
+
+def gemm(m, n, k, config, dtype="float16", **options):
+    return lambda: emit.gemm(
+        ones(m, k, dtype=dtype), ones(n, k, dtype=dtype).T, config=config, backend="sim", **options
+    )
+
+
+def portable(**core):
+    # With five K tiles, the copies still in flight at the end are to the stage that split-K's sums then reuse.
+    return gemm(32, 32, 160, MmaCore(**{"tile": (32, 32, 32), "warp": (16, 32, 32)} | core), arch="sm_80")
+
+
+FAMILIES = {
+    "hopper": [
+        gemm(256, 128, 192, HopperConfig((64, 128), 1, stages=2, slots=1)),
+        gemm(512, 64, 192, HopperConfig((128, 64), cluster=(2, 1), stages=2)),
+        gemm(192, 131, 128, HopperConfig((64, 128), 1, stages=2, slots=1)),
+        gemm(192, 64, 384, HopperConfig((64, 64), 1, stages=2), "float8_e4m3fn"),
+        gemm(64, 64, 64, HopperConfig((64, 64), 1, stages=2, overlap=False), c=ones(64)),
+        gemm(8, 64, 256, HopperConfig((64, 8), 1, swap=True, splits=2, slots=0)),
+    ],
+    "portable": [
+        *(portable(mainloop=name) for name in ("single_stage", "pipelined", "multistage", "preload")),
+        *(portable(mainloop=name, warp=(32, 32, 16)) for name in ("pipelined", "multistage", "preload")),
+    ],
+    "copy": [
+        lambda: emit.copy(ones(70, 300).T, ones(300, 70), backend="sim"),
+    ],
+}
+
+
+def launches_of(call, monkeypatch):
+    """The arguments of each simulation that a call makes, with its memory as it was beforehand."""
+    seen, simulate = [], sim.simulate
+
+    def spy(program, grid, values, **options):
+        seen.append((program, grid, fresh(values), options["sms"]))
+        return simulate(program, grid, values, **options)
+
+    with monkeypatch.context() as patch, emit.simulated_gpu(sms=2):
+        patch.setattr(sim, "simulate", spy)
+        call()
+    assert seen
+    return seen
+
+
+def fresh(values):
+    return dict(zip(values, copy.deepcopy(list(values.values())), strict=True))
+
+
+def key(statement):
+    """What names an ordering statement; None for any other. A loop that spins on a flag is a wait."""
+    if isinstance(statement, ir.Op) and ORDERING.search(statement.instruction.name):
+        return statement.line, re.sub(r"(_read)?_[0-9]+$", "", statement.instruction.name)
+    if isinstance(statement, ir.While):
+        names = [op.instruction.name for op in ir.walk(statement.head) if isinstance(op, ir.Op)]
+        return (statement.line, "spin") if any("acquire" in name for name in names) else None
+    return None
+
+
+def without(body, doomed):
+    kept = [statement for statement in body if key(statement) != doomed]
+    parts = [
+        {name: without(getattr(s, name), doomed) for name in ("head", "body", "otherwise") if hasattr(s, name)}
+        for s in kept
+    ]
+    return [replace(statement, **inner) for statement, inner in zip(kept, parts, strict=True)]
+
+
+def survivors(launches):
+    """The statements whose deletion no launch notices, and how many statements there are."""
+    caught = {}
+    for program, grid, values, sms in launches:
+        for doomed in dict.fromkeys(filter(None, map(key, ir.walk(program.body)))):
+            if not caught.setdefault(doomed, False):
+                try:
+                    sim.simulate(replace(program, body=without(program.body, doomed)), grid, fresh(values), sms=sms)
+                except emit.KernelFault:
+                    caught[doomed] = True
+    return [statement for statement, noticed in caught.items() if not noticed], len(caught)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_deletion_is_caught(family, monkeypatch):
+    unnoticed, count = survivors(launch for call in FAMILIES[family] for launch in launches_of(call, monkeypatch))
+    print(f"{family}: {count - len(unnoticed)} of {count} deletions caught")
+    unexplained = [
+        f"{line}: {name}: {linecache.getline(*line).strip()}"
+        for line, name in unnoticed
+        if (os.path.basename(line.file), name) not in ONLY_ON_HARDWARE
+    ]
+    assert count and not unexplained, "\n".join(
+        ["needless, or needed only by a call that is not listed:", *unexplained]
+    )
+
+
+def test_a_needless_barrier_survives(monkeypatch):
+    @emit.kernel
+    def cautious(x):
+        row = emit.shared(x.dtype, 64)
+        row[emit.thread_idx.x] = 0
+        emit.syncthreads()
+        x[emit.thread_idx.x] = row[63 - emit.thread_idx.x]
+        emit.syncthreads()  # needless
+
+    launches = launches_of(lambda: cautious.launch(ones(64), grid=1, block=64, backend="sim"), monkeypatch)
+    [(line, _)], count = survivors(launches)
+    assert count == 2 and "# needless" in linecache.getline(*line)
