@@ -120,7 +120,8 @@ def compute(instruction: Instruction, *operands: Any, into: Tensor | None = None
     operands = tuple(broadcast(x, into, *operands) for x in operands)
     fragments = [x for x in (into, *operands) if isinstance(x, Tensor) and x.numel > 1]
     check_shapes(*fragments)
-    like = max(fragments, key=lambda x: len(leaves(x)), default=None)
+    singles = [x for x in operands if isinstance(x, Tensor)]
+    like = max(fragments or singles, key=lambda x: len(leaves(x)), default=None)
     sizes = [size for size, _ in leaves(like)] if like is not None else [1]
     varying = [size > 1 for size in sizes]
     if all([size for size, _ in leaves(x)] == sizes for x in fragments):
