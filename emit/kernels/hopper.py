@@ -49,30 +49,31 @@ class Ring:
 
 @kernel
 def hopper_gemm(
-    A: tuple[Tensor, ...],
-    B: tuple[Tensor, ...],
+    A: Tensor,
+    B: Tensor,
     D: Tensor,
     epilogue: Epilogue,
     schedule: Schedule,
-    *,
+    *second: Tensor,
     config: HopperConfig,
     negated: tuple[bool, ...],
     delay: int,
 ) -> None:
-    """D[m, n, l] = epilogue(sum over k of A[m, k, l] * B[n, k, l]), where complex products have two such terms.
+    """D[m, n, l] = epilogue(sum over k of A[m, k, l] * B[n, k, l]).
 
-    Blocks are persistent. The last warp or warpgroup loads, and the others multiply and store.
+    Blocks are persistent. The last warp or warpgroup loads, and the others multiply and store. A plane of a complex
+    product has a second A and B, whose sums join the first's.
     """
     assert config.stages is not None
-    tile_k = TILE_K_BYTES // A[0].dtype.itemsize
-    sA = lang.shared(A[0].dtype, _stage_layout(A[0], config.tile[0], tile_k, config.stages))
-    sB = lang.shared(B[0].dtype, _stage_layout(B[0], config.tile[1], tile_k, config.stages))
+    tile_k = TILE_K_BYTES // A.dtype.itemsize
+    sA = lang.shared(A.dtype, _stage_layout(A, config.tile[0], tile_k, config.stages))
+    sB = lang.shared(B.dtype, _stage_layout(B, config.tile[1], tile_k, config.stages))
     writer = ResultWriter(D, config, delay)
     ring = Ring(sA, sB, lang.TmaPipeline(config.stages, consumers=config.warpgroups * prod(config.cluster)))
-    terms = [[lang.tma_tensor(X, tf32=X.dtype == dtypes.float32) for X in pair] for pair in zip(A, B, strict=True)]
+    terms = [[lang.tma_tensor(X, tf32=X.dtype == dtypes.float32) for X in pair] for pair in ((A, B), second) if pair]
     lang.publish_mbarriers()
 
-    k_tiles = ceil_div(A[0].shape[1], tile_k)
+    k_tiles = ceil_div(A.shape[1], tile_k)
     warp = lang.warp_idx()
     with lang.when(warp >= 4 * config.warpgroups):
         lang.comment("The producer: one thread issues every load.")

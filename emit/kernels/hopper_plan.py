@@ -135,6 +135,6 @@ def _launch(builder: Builder, problem: Problem, config: HopperConfig, k_tiles: i
         tiles_m, tiles_n, count if d.shape[2] > 1 else None, config.splits if config.splits > 1 else None
     )
     sizes = {"grid": clusters * blocks, "block": config.threads, "cluster": blocks}
-    A, B = zip((a, problem.b), *[problem.second][: bool(problem.second)], strict=True)
+    arguments = a, problem.b, d, problem.epilogue, schedule, *problem.second
     constants = {"config": compiled, "negated": problem.negated, "delay": delay}
-    builder.launch(hopper_gemm, A, B, d, problem.epilogue, schedule, **sizes, **constants)  # type: ignore[arg-type]
+    builder.launch(hopper_gemm, *arguments, **sizes, **constants)  # type: ignore[arg-type]

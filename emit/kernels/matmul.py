@@ -144,7 +144,7 @@ def _plan(
     if a is None or b is None:
         raise TypeError(f"{'a' if a is None else 'b'} must be an array, not None")
     sum_type = _sum_type(a, b, math)
-    shape, restore = _result_shape(a, b)
+    shape, restore = result_shape(a, b)
     a, b = (a[None] if a.ndim == 1 else a), (b[:, None] if b.ndim == 1 else b)
     scaled = any(kinds[2:4])
     if scaled and a.itemsize != 1:
@@ -287,7 +287,7 @@ def _result_type(a: View, out: View | None, out_dtype: Any) -> DType:
     return dtype
 
 
-def _result_shape(a: View, b: View) -> tuple[tuple[int, ...], tuple[Any, ...]]:
+def result_shape(a: View, b: View) -> tuple[tuple[int, ...], tuple[Any, ...]]:
     """The shape that `numpy.matmul` gives, and the index that puts back the modes it drops for vectors."""
     if not a.ndim or not b.ndim:
         raise ValueError(f"a and b must be matrices or vectors, but their shapes are {a.shape} and {b.shape}")

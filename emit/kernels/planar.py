@@ -9,7 +9,7 @@ from emit import dtypes
 from emit.kernels import hopper_planar
 from emit.kernels.derivation import usual_sum_type
 from emit.kernels.epilogue import Epilogue
-from emit.kernels.matmul import _result_shape, arrange
+from emit.kernels.matmul import result_shape, arrange
 from emit.kernels.mma_core import MmaCore
 from emit.kernels.permute import plan_copy
 from emit.kernels.portable import plan_planes
@@ -112,7 +112,7 @@ def _plan(
     if dtype in dtypes.FLOAT8S and out_dtype is None and not out:
         dtype = dtypes.bfloat16
     _check(a, b, c, out, dtype, math, config)
-    shape, restore = _result_shape(a_real, b_real)
+    shape, restore = result_shape(a_real, b_real)
     if any(x.shape != shape for x in out):
         raise ValueError(f"out has shape {out[0].shape}, but the result has shape {shape}")
     try:

@@ -17,7 +17,7 @@ class Problem(NamedTuple):
     epilogue: Epilogue
     math: str | None = None
     # For one plane of a complex product: a second (a, b) whose sums join the first's, and which are subtracted.
-    second: tuple[View, View] | None = None
+    second: tuple[View, ...] = ()
     negated: tuple[bool, ...] = (False,)
 
     @property
@@ -28,5 +28,5 @@ class Problem(NamedTuple):
     def transposed(self) -> Problem:
         """The same work with M and N exchanged."""
         epilogue = self.epilogue.map(lambda operand: operand.permute(1, 0, 2))
-        second = self.second and self.second[::-1]
+        second = self.second[::-1]
         return self._replace(a=self.b, b=self.a, d=self.d.permute(1, 0, 2), epilogue=epilogue, second=second)
