@@ -2,13 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint soak pictures
+.PHONY: demo test test-torch test-wheel lint soak pictures
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+# PyTorch has an environment of its own, so that `make test` shows that nothing else needs it.
+test-torch: .venv-torch/.installed
+	.venv-torch/bin/python -m pytest -q tests/runtime/test_torch.py tests/runtime/test_stand_in.py tests/test_docs.py -k torch
+
+.venv-torch/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/python -m pip install -q torch==2.13.0 pytest hypothesis -e .
+	touch $@
+
+test-wheel:
+	PYTHON=$(PYTHON) tests/runtime/installs.sh
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -62,6 +62,11 @@ def _kind_of_type(cls: type) -> Kind | None:
     return "dlpack" if hasattr(cls, "__dlpack__") else None
 
 
+@functools.lru_cache(maxsize=256)
+def is_array_type(cls: type) -> bool:
+    return _kind_of_type(cls) is not None and not issubclass(cls, np.generic)
+
+
 def kind_of(x: Any) -> Kind | None:
     kind = _kind_of_type(type(x))  # type: ignore[arg-type, unused-ignore]
     if kind or isinstance(x, type):
@@ -79,7 +84,7 @@ def split_layout(x: Any) -> tuple[Any, Any, int] | None:
     """For an array or a `pycute.Tensor` over one: the array, the layout if any, and its offset. Otherwise None."""
     if isinstance(x, Tensor):
         return (x.data, x.layout, x.offset) if kind_of(x.data) else None
-    return (x, None, 0) if not isinstance(x, np.generic) and kind_of(x) else None
+    return (x, None, 0) if type(x) not in (int, bool, str) and not isinstance(x, np.generic) and kind_of(x) else None
 
 
 def current_stream(arrays: Sequence[Any]) -> int:

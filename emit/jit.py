@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn, overload
 
 from emit import array
+from emit.keys import fingerprint
 from emit.launch import dispatch, plan_for
 from emit.plan import Builder, Launch
-from emit.specialise import is_number, map_arguments, number_type
+from emit.specialise import is_number, map_arguments, map_leaves, number_type
 from emit.target import Target
 from emit.view import Scalar, View
 
@@ -43,8 +43,8 @@ class Kernel:
         **constants: Any,
     ) -> None:
         """Run `grid` blocks of `block` threads, on the GPU or in the simulator."""
-        arrays, scalars, options = self._split(args, constants, grid, block, cluster)
-        dispatch(_one_launch, arrays, scalars, options, stream, backend, arch)
+        arrays, scalars, options, marks = self._split(args, constants, (grid, block, cluster))
+        dispatch(_one_launch, arrays, scalars, options, stream, backend, arch, marks)
 
     def compile(
         self,
@@ -60,8 +60,8 @@ class Kernel:
     ) -> Launch:
         """What `launch` would run with the same arguments. The grid is one cluster unless given."""
         empty = not all(grid) if isinstance(grid, Sequence) else not grid
-        arrays, _, options = self._split(args, constants, cluster if empty else grid, block, cluster)
-        return plan_for(_one_launch, arrays, options, arch, backend).kernels[0]
+        arrays, _, options, marks = self._split(args, constants, (cluster if empty else grid, block, cluster))
+        return plan_for(_one_launch, arrays, options, arch, backend, marks).kernels[0]
 
     def __call__(self, *args: Any, **constants: Any) -> NoReturn:
         name = self.__name__
@@ -71,49 +71,65 @@ class Kernel:
         return f"<kernel {self.__name__}>"
 
     def _split(
-        self, args: tuple[Any, ...], constants: dict[str, Any], *sizes: Any
-    ) -> tuple[list[Any], list[Any], dict[str, Any]]:
+        self, args: tuple[Any, ...], constants: dict[str, Any], sizes: tuple[Any, ...]
+    ) -> tuple[list[Any], list[Any], dict[str, Any], Hashable]:
+        """A call's arrays, its scalars, the options of `_one_launch`, and a key for all that is neither."""
         arrays: list[Any] = []
         scalars: list[Any] = []
-        names: list[str] = []
 
         def take(name: str, value: Any, positional: bool) -> Any:
-            if is_number(value):
-                if not positional:
-                    return value
+            if positional and is_number(value):
                 scalars.append(value)
-                return Scalar(len(scalars) - 1, number_type(value))
-            found = array.split_layout(value)
-            if found is None:
+                return Scalar, number_type(value)
+            if found := array.split_layout(value):
+                arrays.append(found[0])
+                return View, *found[1:]
+            return value
+
+        rest: list[Any] = [self.__wrapped__, self.min_blocks, sizes, len(args)]
+        for value in args:  # The commonest kinds are settled here, at a tenth of the cost.
+            kind: Any = type(value)
+            if kind is int:
+                rest.append(value)
+            elif kind is float:
+                scalars.append(value)
+                rest.append(float)
+            elif array.is_array_type(kind):
+                arrays.append(value)
+                rest.append(View)
+            else:
+                rest.append((map_leaves("", value, True, take),))
+        for name in sorted(constants):
+            value = constants[name]
+            rest += name, value if type(value) is int else map_leaves("", value, False, take)
+
+        def array_names() -> list[str]:
+            leaves: list[tuple[str, Any]] = []
+
+            def note(name: str, value: Any, positional: bool) -> Any:
+                leaves.append((name, value))
                 return value
-            arrays.append(found[0])
-            names.append(name)
-            return _Slot(len(arrays) - 1, *found[1:])
 
-        call = (self.min_blocks, *sizes, *map_arguments(self.__wrapped__, args, constants, take))
-        return arrays, scalars, {"kernel": self, "call": call, "array_names": names}
+            map_arguments(self.__wrapped__, args, constants, note)
+            return [name for name, x in leaves if array.split_layout(x)]
 
-
-@dataclass(frozen=True)
-class _Slot:
-    """Marks where an array stood among the arguments."""
-
-    slot: int
-    layout: Any
-    offset: int
+        options = {"kernel": self, "call": (args, constants, sizes), "array_names": array_names}
+        return arrays, scalars, options, fingerprint(tuple(rest))
 
 
-def _one_launch(builder: Builder, *views: View, kernel: Kernel, call: Any, array_names: list[str]) -> None:
-    min_blocks, grid, block, cluster, args, constants = call
+def _one_launch(builder: Builder, *views: View, kernel: Kernel, call: Any, array_names: Any) -> None:
+    args, constants, (grid, block, cluster) = call
+    unused, slots = iter(views), itertools.count()
 
     def put(name: str, value: Any, positional: bool) -> Any:
-        if not isinstance(value, _Slot):
-            return value
-        view = views[value.slot]
-        return view if value.layout is None else view.with_layout(value.layout, value.offset)
+        if positional and is_number(value):
+            return Scalar(next(slots), number_type(value))
+        if found := array.split_layout(value):
+            return next(unused) if found[1] is None else next(unused).with_layout(*found[1:])
+        return value
 
     args, constants = map_arguments(kernel.__wrapped__, args, constants, put)
-    builder.add(kernel, args, constants, grid, block, cluster, min_blocks)
+    builder.add(kernel, args, constants, grid, block, cluster, kernel.min_blocks)
     for pair in itertools.combinations(views, 2):
         builder.allow_alias(*pair)
 

@@ -18,6 +18,8 @@ V = TypeVar("V")
 
 # Packages whose globals nobody edits between two launches.
 _SETTLED = frozenset({*sys.stdlib_module_names, *"emit pycute numpy ml_dtypes sympy scipy torch cupy jax".split()})
+_BARE = frozenset({type(None), int, str})  # their own keys; True and 1.0 are not, since they equal 1
+_values: set[type] = {bool, bytes}  # types found to hash and compare by value
 
 
 class Bounded(dict[Hashable, V]):
@@ -65,9 +67,15 @@ class _Identity:
 
 def _key(value: Any, path: dict[int, int], names: tuple[str, ...] = ()) -> Hashable:
     kind: Any = type(value)
-    if value is None or kind is int or kind is str:
+    if kind in _BARE:
         return value  # type: ignore[no-any-return]
-    if kind is bool or kind is bytes or isinstance(value, np.dtype | enum.Enum):
+    if kind is tuple:
+        return kind, *[item if type(item) in _BARE else _key(item, path) for item in value]
+    if kind is FunctionType or kind is type or kind is ModuleType:
+        home = value.__name__ if kind is ModuleType else value.__module__
+        if _settled(home) and (kind is not FunctionType or not (value.__closure__ or "<" in value.__qualname__)):
+            return value  # type: ignore[no-any-return]
+    elif kind in _values or isinstance(value, np.dtype | enum.Enum):
         return kind, value
     if kind is float or kind is complex:
         return kind, repr(value)  # which tells 0.0 from -0.0, and makes NaN equal to itself
@@ -120,6 +128,8 @@ def _contents(value: Any, path: dict[int, int], names: tuple[str, ...]) -> Hasha
             return _key((kind, state), path), _Identity(value) if state is None else None
     if kind.__hash__ is None or kind.__hash__ is object.__hash__ or hasattr(kind, "__dlpack__"):
         return _Identity(value)
+    if _settled(kind.__module__):
+        _values.add(kind)
     return value  # type: ignore[no-any-return]
 
 
@@ -133,7 +143,7 @@ def _function(function: FunctionType, path: dict[int, int]) -> Hashable:
         except ValueError:  # not assigned yet
             captured.append(None)
     captured += function.__defaults__, function.__kwdefaults__
-    return code, *[_key(value, path, names) for value in captured]
+    return code, *[value if type(value) in _BARE else _key(value, path, names) for value in captured]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -149,5 +159,6 @@ def _names(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(sorted(read)), tuple(sorted(names))
 
 
+@functools.cache
 def _settled(module: str | None) -> bool:
     return module is not None and module.partition(".")[0] in _SETTLED

@@ -1,8 +1,8 @@
 """The front door of every call: look at the arrays, find or make the plan, choose a back end, and run.
 
 A planner is `planner(builder, *views, **options)`. It runs once for each set of types, shapes, strides, alignments and
-options, and never sees a pointer or a scalar's value. Errors call the arrays by the names of its parameters, or by the
-option `array_names`.
+options, and never sees a pointer or a scalar's value. Errors call the arrays by the names of its parameters, or by
+those that the function in the option `array_names` gives.
 """
 
 from __future__ import annotations
@@ -51,11 +51,15 @@ def dispatch(
     stream: Any = None,
     backend: str = "auto",
     arch: str | Target | None = None,
+    marks: Hashable = None,
 ) -> Any:
-    """Run a planner's plan on these arrays, of which some may be None, and return what the planner chose."""
+    """Run a planner's plan on these arrays, of which some may be None, and return what the planner chose.
+
+    `marks` is a key for the options, where their fingerprint will not do.
+    """
     # A warm call on PyTorch tensors ends in this function, and every tenth of a microsecond here shows.
     facts: list[Any] | None = None
-    pointers, repeat, marks = [], None, None
+    pointers, repeat, keyed = [], None, marks is not None
     try:
         found = [planner, backend, arch, _sms.get()]
         for x in arrays:
@@ -69,10 +73,10 @@ def dispatch(
                 break
         else:
             facts = found
-            repeat = _repeats.get((*facts, *options, *options.values()))
+            repeat = _repeats.get((*facts, marks) if keyed else (*facts, *options, *options.values()))
     except (TypeError, RuntimeError):  # an option that has no hash, or a tensor that has no pointer
         pass
-    if repeat is None:
+    if repeat is None and not keyed:
         marks = fingerprint(options)
         if facts and isinstance(backend, str) and isinstance(arch, Hashable):
             repeat = _repeats.get((*facts, marks))
@@ -83,7 +87,7 @@ def dispatch(
     result = call.run(scalars)
     if call.repeatable():
         if facts:
-            plain = all(_is_plain(value) for value in options.values())
+            plain = not keyed and all(_is_plain(value) for value in options.values())
             key = (*facts, *options, *options.values()) if plain else (*facts, call.marks)
             _repeats.keep(key, execution.repeat_on_torch(call.plan, driver.device(call.device), bool(call.needs_grad)))
         _tensor_types.update((sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter))
@@ -96,9 +100,10 @@ def plan_for(
     options: dict[str, Any],
     arch: str | Target | None = None,
     backend: str = "auto",
+    marks: Hashable = None,
 ) -> Plan:
     """The plan that `dispatch` would run. It needs no GPU, and a `View` may stand for an array."""
-    return _Call(planner, arrays, options, fingerprint(options), None, backend, arch).plan
+    return _Call(planner, arrays, options, marks or fingerprint(options), None, backend, arch).plan
 
 
 @contextlib.contextmanager
@@ -242,7 +247,7 @@ def _make_plan(planner: Planner | Plan, keys: list[Any], options: dict[str, Any]
 def _names(planner: Planner | Plan, count: int, options: dict[str, Any]) -> list[str]:
     if isinstance(planner, Plan):
         return planner.names + ["an extra array"] * count
-    return list(options.get("array_names") or parameter_names(planner, count + 1)[1:])
+    return options["array_names"]() if "array_names" in options else parameter_names(planner, count + 1)[1:]
 
 
 def _is_plain(value: Any) -> bool:
@@ -250,7 +255,9 @@ def _is_plain(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_plain, value))
     kinds = (type(None), bool, int, str, Target, sys.modules["torch"].dtype)
-    return type(value) in kinds or isinstance(value, np.dtype)
+    return (
+        type(value) in kinds or isinstance(value, np.dtype) or (type(value) is type and issubclass(value, np.generic))
+    )
 
 
 @functools.cache

@@ -76,10 +76,10 @@ def report(kernel: Launch) -> Report:
         )
     profile = simulate(kernel.program, kernel.grid, values, profile=True)
     try:
-        nvrtc.version()
+        compiles = kernel.program.target.sm in nvrtc.architectures()
     except CompileError:  # Only the resources need NVRTC.
-        return profile
-    return dataclasses.replace(profile, resources=kernel.resources)
+        compiles = False
+    return dataclasses.replace(profile, resources=kernel.resources) if compiles else profile
 
 
 def _values(kernel: Launch, places: Mapping[int, tuple[NDArray, int]], scalars: Any) -> dict[Any, Any]:

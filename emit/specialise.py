@@ -225,15 +225,18 @@ def map_arguments(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Apply `change(name, leaf, positional)` to every leaf. Numbers in a dataclass do not count as positional."""
     names = parameter_names(function, len(args))
-    positional = tuple([_map(name, value, True, change) for name, value in zip(names, args, strict=True)])
-    return positional, {name: _map(name, constants[name], False, change) for name in sorted(constants)}
+    positional = tuple([map_leaves(name, value, True, change) for name, value in zip(names, args, strict=True)])
+    return positional, {name: map_leaves(name, constants[name], False, change) for name in sorted(constants)}
 
 
-def _map(name: str, value: Any, positional: bool, change: Callable[[str, Any, bool], Any]) -> Any:
+def map_leaves(name: str, value: Any, positional: bool, change: Callable[[str, Any, bool], Any]) -> Any:
+    """`map_arguments` for one argument. A container is rebuilt only if something in it changes."""
     kind = type(value)
     if isinstance(value, tuple | list):
         fields: Iterable[Any] = getattr(kind, "_fields", range(len(value)))
-        items = [_map(f"{name}_{field}", item, positional, change) for field, item in zip(fields, value, strict=True)]
+        items = [
+            map_leaves(f"{name}_{field}", item, positional, change) for field, item in zip(fields, value, strict=True)
+        ]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return kind(*items) if hasattr(kind, "_fields") else list(items) if kind is list else tuple(items)
@@ -241,7 +244,7 @@ def _map(name: str, value: Any, positional: bool, change: Callable[[str, Any, bo
         result = value
         for field in () if kind.__module__.startswith("pycute.") else dataclasses.fields(value):
             old = getattr(value, field.name)
-            new = _map(f"{name}_{field.name}", old, False, change)
+            new = map_leaves(f"{name}_{field.name}", old, False, change)
             if new is not old:
                 result = copy.copy(value) if result is value else result
                 object.__setattr__(result, field.name, new)
