@@ -89,8 +89,7 @@ class _Rows:
 
     def load(self, X: Tensor, chunk: Int) -> Tensor:
         gX = self.part(pycute.group(X, 1)[None, self.row], chunk)
-        x = lang.fragment_like(gX)
-        lang.copy(gX, x, where=self.where(X, chunk), fill=-math.inf)
+        x: Tensor = gX.load(where=self.where(X, chunk), fill=-math.inf)
         return x.astype(dtypes.float32) if x.dtype.itemsize < 4 else x
 
     def store(self, y: Tensor, Y: Tensor, chunk: Int) -> None:

@@ -60,12 +60,14 @@ class Tensor(pycute.Tensor, Named):
         """The place of an element, as instructions take it."""
         return ir.Ref(self.data, self.offset + self.layout(index))
 
-    def load(self) -> Tensor:
-        """A copy in new registers."""
+    def load(self, *, where: Any = None, fill: Any = 0) -> Tensor:
+        """A copy in new registers, with `fill` for the elements outside `where`: see `copy`."""
         from emit.lang.copying import copy
 
         fragment = fragment_like(self)
-        copy(self, fragment)
+        if where is not None and fill is not None and self.space == "registers":
+            fragment.fill(fill)
+        copy(self, fragment, where=where, fill=fill)
         return fragment
 
     def astype(self, dtype: Any) -> Tensor:
