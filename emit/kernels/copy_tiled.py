@@ -170,7 +170,7 @@ def _tiling(
 
     src, dst = side(e * x, row_modes[0], widths[0], src_bytes), side(e * y, row_modes[1], widths[1], dst_bytes)
     # Lanes gather from rows that are a vector apart. Padding after that many rows spreads them over the banks.
-    groups = {rows for rows in (dst.width, ceil_div(dst.width, e)) if y % rows == 0}
+    groups = {rows for rows in (dst.width, ceil_div(dst.width, e), ceil_div(LINE, e * x * src_bytes)) if y % rows == 0}
     pads = [nbytes // src_bytes for nbytes in (16, 8, 4) if nbytes >= src_bytes]
     padded = [Layout((rows * e * x, y // rows), (1, rows * e * x + pad)) for rows in sorted(groups) for pad in pads]
     tilings = [Tiling(shape, src, dst, staging, y_first, rotate, band) for staging in (Layout((volume, 1)), *padded)]
