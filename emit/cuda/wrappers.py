@@ -64,6 +64,10 @@ def wrapper(instruction: Instruction) -> str:
     if len(body) > WIDTH or len(lines) > 1:
         folded = [part if part[0] == '"' else "\n        ".join(textwrap.wrap(part, WIDTH - 10)) for part in parts]
         body = start + "".join(f"\n      {part}" for part in folded) + ");"
+    for name, operand in operands.items():
+        if operand.kind == "registers" and operand.dtype.itemsize * operand.count == 1:
+            body = f"  unsigned short wide_{name}{f' = {name}' if 'r' in operand.access else ''};\n{body}"
+            body += f"\n  {name} = wide_{name};" if name in written else ""
     parameters = ", ".join(f"{_parameter_type(operand)} {name}" for name, operand in operands.items())
     return f"__device__ __forceinline__ void {instruction.name}({parameters}) {{\n{body}\n}}"
 
@@ -84,7 +88,9 @@ def _places(name: str, operand: Operand) -> list[tuple[str, str]]:
         return [forms.get(operand.kind, ("l", name))]
     dtype, count = operand.dtype, operand.count
     total = dtype.itemsize * count
-    if total == 1 or (dtype.itemsize < 4 and total > 2 and total % 4):
+    if total == 1:  # inline assembly has no 8-bit registers
+        return [("h", f"wide_{name}")]
+    if dtype.itemsize < 4 and total > 2 and total % 4:
         raise TypeError(f"PTX has no register for {count} {dtype}: operand {name} must fill 16 or 32 bits")
     if operand.raw or (dtype.itemsize < 4 and count > 1):
         word = ("" if "w" in operand.access else "const ") + ("unsigned short" if total == 2 else "unsigned")

@@ -68,6 +68,9 @@ class BlockBarriers:
                 problem += f"when {32 * len(warps)} more come that set it for {expected}"
                 notes = ["It was set here:", quote(step.launch.line_at(meeting.time))] if meeting.arrived else []
                 raise step.fault("divergent barrier", problem, members, notes=notes)
+            if any(np.isin(members[::32], earlier).any() for earlier in meeting.members):
+                problem = f"a warp comes to barrier {barrier} again, before its last arrival there has been met"
+                raise step.fault("divergent barrier", problem, members)
             self._join(step, barrier, meeting, members, 32 * len(warps), wait)
 
     def _join(self, step: Step, barrier: int, meeting: _Meeting, members: Array, count: int, wait: bool) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,13 @@ class Extent:
                 done += more
         return table
 
+    def pages(self, size: int) -> int:
+        """At most how many aligned pages of `size` elements the layout touches."""
+        whole = self._span // size + 2
+        if self.swizzle is not None or self._listed is not None:
+            return whole + 2 * (self.swizzle.size() // size + 1 if self.swizzle else 0)
+        return min(whole, math.prod(count for _, count in self._runs[1:]) * (self._runs[0][1] // size + 2))
+
     def _plain(self, offsets: Any) -> Any:
         """Offsets before the swizzle, which is its own inverse, counted from the lowest."""
         if self.swizzle is not None:
@@ -107,13 +115,24 @@ class Extent:
         if self._listed is not None:
             index = np.flatnonzero(self._listed == offset)
             return tuple(map(int, np.unravel_index(index[0], self.shape, order="F"))) if len(index) else (offset,)
-        rest, result = int(self._plain(offset)), [0] * len(self.shape)
+        rest, result, digits = int(self._plain(offset)), [0] * len(self.shape), []
+        if self.holds(np.array([offset]))[0]:
+            digits = next(_digits(rest, [(abs(step), size) for step, size, _, _ in self.leaves]))
         for step, size, mode, weight in reversed(self.leaves):
-            digit = rest // abs(step)
-            if digit >= size and 0 <= int(self._plain(offset)) < self._span and self.holds(np.array([offset]))[0]:
-                digit = size - 1  # modes that overlap
+            digit = digits.pop() if digits else rest // abs(step)
             rest -= digit * abs(step)
             result[mode] += weight * (digit if step > 0 else size - 1 - digit)
         if result and not self.leaves:
             result[-1] = rest
         return tuple(result)
+
+
+def _digits(offset: int, modes: list[tuple[int, int]]) -> Iterator[list[int]]:
+    """Each way to reach an offset, from modes given as stride and size that may interleave."""
+    if not modes:
+        yield []
+        return
+    *lower, (step, size) = modes
+    reach = sum(stride * (count - 1) for stride, count in lower)
+    for digit in range(max(0, -((reach - offset) // step)), min(size, offset // step + 1)):
+        yield from ([*rest, digit] for rest in _digits(offset - digit * step, lower))

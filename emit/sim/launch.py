@@ -16,7 +16,7 @@ from emit.isa.instruction import Operand
 from emit.sim import clocks
 from emit.sim.extents import Extent
 from emit.sim.formulas import Formulas
-from emit.sim.memory import Footprints, Memory, Placement
+from emit.sim.memory import Footprints, Memory, Pages, Placement
 from emit.sim.races import Shadow
 from emit.sim.statements import Code
 from emit.sim.tensor_maps import EncodedMap
@@ -40,6 +40,18 @@ def fixed_values(program: ir.Program, grid: tuple[int, ...], values: Mapping[Any
         known |= {f"gridDim.{axis}": size, f"blockDim.{axis}": block, f"threadIdx.{axis}": index.copy()}
     fixed: dict[Any, Any] = {key: int(value) for key, value in values.items() if isinstance(key, Var)}
     return fixed | {var: known[name] for name, var in program.builtins.items() if name in known}
+
+
+def _overlapping(spans: dict[ir.Buffer, tuple[int, int]]) -> list[tuple[int, int, list[ir.Buffer]]]:
+    """From each buffer's start and length, the start, end and members of each run of buffers that overlap."""
+    runs: list[tuple[int, int, list[ir.Buffer]]] = []
+    for buffer in sorted(spans, key=spans.__getitem__):
+        start, end = spans[buffer][0], sum(spans[buffer])
+        if runs and start < runs[-1][1]:
+            runs[-1] = runs[-1][0], max(end, runs[-1][1]), [*runs[-1][2], buffer]
+        else:
+            runs.append((start, end, [buffer]))
+    return runs
 
 
 class Launch:
@@ -106,27 +118,31 @@ class Launch:
         return min(self._smallest.get(buffer, 16) for buffer in buffers)
 
     def _place_global(self, values: dict[ir.Buffer, Any]) -> None:
-        sharing: dict[int, list[ir.Buffer]] = {}
-        for buffer, (data, _) in values.items():
-            sharing.setdefault(id(data), []).append(buffer)
-        for buffers in sharing.values():
-            data, cell = values[buffers[0]][0], self._cell_bytes(buffers)
-            memory = Memory(data, Shadow(-(-len(data) // cell), False) if self._written.intersection(buffers) else None)
+        """Arrays that overlap, as when a result is written over an input, have one history."""
+        spans = {buffer: (data.ctypes.data, len(data)) for buffer, (data, _) in values.items()}
+        for start, end, buffers in _overlapping(spans):
+            cell = math.gcd(self._cell_bytes(buffers), *(spans[buffer][0] - start for buffer in buffers))
+            shadow, pages, cells = None, None, -(-(end - start) // cell)
+            if self._written.intersection(buffers):
+                touched = sum(self.extent(b).pages(Pages.CELLS * cell // b.dtype.itemsize) for b in buffers)
+                pages = Pages(cells, touched) if 4 * touched * Pages.CELLS < cells else None
+                shadow = Shadow(pages.cells if pages else cells, False)
+            memories = {spans[buffer]: Memory(values[buffer][0], shadow, pages) for buffer in buffers}
             for buffer in buffers:
-                self.placements[buffer] = Placement(buffer, self.extent(buffer), int(values[buffer][1]), memory, cell)
+                origin, memory, first = (
+                    int(values[buffer][1]),
+                    memories[spans[buffer]],
+                    (spans[buffer][0] - start) // cell,
+                )
+                self.placements[buffer] = Placement(buffer, self.extent(buffer), origin, memory, cell, first)
 
     def _place_shared(self) -> int:
         """Number the cells of shared memory; buffers that overlap have theirs in common. Gives how many there are."""
-        runs: list[tuple[int, int, list[ir.Buffer]]] = []
-        for buffer in sorted(self.program.shared, key=lambda buffer: buffer.start):
-            start, end = buffer.start, buffer.start + buffer.size * buffer.dtype.itemsize
-            members: list[ir.Buffer] = []
-            if runs and start < runs[-1][1]:
-                start, reached, members = runs.pop()
-                end = max(end, reached)
-            runs.append((start, end, [*members, buffer]))
-        cells = 0
-        for start, end, buffers in runs:
+        cells, spans = (
+            0,
+            {buffer: (buffer.start, buffer.size * buffer.dtype.itemsize) for buffer in self.program.shared},
+        )
+        for start, end, buffers in _overlapping(spans):
             cell = self._cell_bytes(buffers)
             for buffer in buffers:
                 first = cells - start // cell

@@ -22,11 +22,32 @@ if TYPE_CHECKING:
 UNITS = {size: np.dtype(name) for size, name in {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}.items()}
 
 
+class Pages:
+    """Numbers cells a page at a time as they are touched, so that a sparse view of a vast array has a small history."""
+
+    CELLS = 256
+
+    def __init__(self, cells: int, most_touched: int) -> None:
+        self._numbers = np.zeros(cells // self.CELLS + 1, np.int32)  # from 1; 0 is untouched
+        self._origins = np.zeros(most_touched + 1, np.int64)
+        self._used, self.cells = 1, len(self._origins) * self.CELLS
+
+    def compact(self, cells: Array) -> Array:
+        pages = cells // self.CELLS
+        new = np.unique(pages[self._numbers[pages] == 0])
+        numbers = np.arange(self._used, self._used + len(new))
+        self._numbers[new], self._origins[numbers], self._used = numbers, new, self._used + len(new)
+        return np.asarray(cells + (self._numbers[pages] - pages) * self.CELLS)
+
+    def original(self, cell: int) -> int:
+        return int(self._origins[cell // self.CELLS] * self.CELLS + cell % self.CELLS)
+
+
 class Memory:
     """Bytes, and their history if anything can write them."""
 
-    def __init__(self, data: Array, shadow: Shadow | None) -> None:
-        self.data, self.shadow = data, shadow
+    def __init__(self, data: Array, shadow: Shadow | None, pages: Pages | None = None) -> None:
+        self.data, self.shadow, self.pages = data, shadow, pages
         self.releases: dict[int, Release] = {}  # by address
         self._views: dict[int, Array] = {}
 
@@ -47,6 +68,10 @@ class Placement:
     memory: Memory | None = None  # None for shared memory, of which each block has its own
     cell_bytes: int = 16
     first_cell: int = 0  # the cell that address 0 would have
+
+    @property
+    def pages(self) -> Pages | None:
+        return self.memory.pages if self.memory else None
 
     def addresses(self, offsets: Any) -> Any:
         return offsets * self.buffer.dtype.itemsize + self.origin
@@ -91,9 +116,9 @@ class Placement:
             cells = (cells[:, None] + np.arange(kept.shape[1]))[kept]
         elif spans > 1:
             cells = (cells[:, None] + np.arange(spans)).ravel()
-        else:
-            return Footprint(self, addresses, cells, threads)
-        return Footprint(self, addresses, cells, None if threads is None else threads.repeat(spans))
+        if threads is not None and len(threads) < len(cells):
+            threads = threads.repeat(spans)
+        return Footprint(self, addresses, self.pages.compact(cells) if self.pages else cells, threads)
 
 
 @dataclass(eq=False)
@@ -115,6 +140,7 @@ class Footprint:
 
     def element(self, cell: int) -> tuple[str, tuple[int, ...]]:
         placement = self.placement
+        cell = placement.pages.original(cell) if placement.pages else cell
         return placement.element(placement.offsets((cell - placement.first_cell) * placement.cell_bytes))
 
 

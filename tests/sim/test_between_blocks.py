@@ -160,3 +160,25 @@ def test_a_lock_protects_ordinary_accesses(backend):
     x = np.zeros(1, np.int32)
     locked.launch(np.zeros(1, np.int32), x, grid=3, block=96, backend=backend)
     assert x[0] == 9
+
+
+def test_a_sparse_view_of_a_vast_array(fault_of):
+    @emit.kernel
+    def mark(x, overlap):
+        x[block_idx.x % (3 - overlap), thread_idx.x] = 1
+
+    x = np.zeros((3, 2**30 + 64), np.uint8)[:, :64]  # untouched pages take no memory
+    mark.launch(x, 0, grid=3, block=64, backend="sim")
+    assert x.all()
+    assert fault_of("race", "x[block_idx.x", mark, x[::-1], 1, grid=3).coordinate == (0, 0)
+
+
+def test_arguments_that_alias_share_a_history(fault_of):
+    @emit.kernel
+    def reverse(x, y):
+        y[thread_idx.x] = x[63 - thread_idx.x]
+
+    x = np.zeros(64, np.float32)
+    fault_of("race", "y[thread_idx.x]", reverse, x, x)
+    pairs = np.zeros((64, 2), np.float32)
+    reverse.launch(pairs[:, 0], pairs[:, 1], grid=1, block=64, backend="sim")

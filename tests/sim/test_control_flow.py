@@ -228,3 +228,13 @@ def test_a_parity_is_ambiguous_to_a_thread_that_skips_a_phase(fault_of):
 
     skipper.launch(grid=1, block=64, backend="sim", ordered=True)
     assert fault_of("race", "step.wait(1)", skipper, ordered=False).threads == tuple(range(1, 64))
+
+
+def test_a_warp_counts_once_at_a_named_barrier(fault_of):
+    @emit.kernel
+    def twice():
+        with when(thread_idx.x < 32):
+            emit.barrier_arrive(1, 64)
+            emit.barrier_sync(1, 64)
+
+    fault_of("divergent barrier", "barrier_sync", twice)

@@ -5,8 +5,11 @@ call in its family goes wrong without it. The calls also run unchanged, which sh
 """
 
 import copy
+import importlib
+import itertools
 import linecache
 import os
+import pkgutil
 import re
 from dataclasses import replace
 
@@ -16,11 +19,15 @@ import pytest
 import emit
 from emit import MmaCore, ir, sim
 from emit.kernels.hopper_config import HopperConfig
+from pycute import Layout, make_tensor
 
 ORDERING = re.compile(r"sync|barrier_(?!init)|arrive|wait|commit|fence|release")
 
-# Statements that only a GPU needs, by file and instruction.
-ONLY_ON_HARDWARE = {}
+# Statements that no call can be shown to need: a file, an instruction, and why a GPU wants one such statement there.
+ONLY_ON_HARDWARE = [
+    ("attention_hopper.py", "mbarrier_wait", "never runs: it keeps ptxas from moving the exponentials past a wait"),
+    ("attention_hopper.py", "barrier_sync", "takes the last arrival, so that no barrier is left half full at exit"),
+]
 
 
 def ones(*shape, dtype="float16"):
@@ -38,6 +45,19 @@ def portable(**core):
     return gemm(32, 32, 160, MmaCore(**{"tile": (32, 32, 32), "warp": (16, 32, 32)} | core), arch="sm_80")
 
 
+def copy_of(src, dst):
+    return lambda: emit.copy(src, dst, backend="sim")
+
+
+def softmax(*shape):
+    return lambda: emit.softmax(ones(*shape), backend="sim")
+
+
+def attention(head, queries, keys, **options):
+    q, k = ones(1, 1, queries, head), ones(1, 1, keys, head)
+    return lambda: emit.attention(q, k, k, backend="sim", **options)
+
+
 FAMILIES = {
     "hopper": [
         gemm(256, 128, 192, HopperConfig((64, 128), 1, stages=2, slots=1)),
@@ -52,7 +72,15 @@ FAMILIES = {
         *(portable(mainloop=name, warp=(32, 32, 16)) for name in ("pipelined", "multistage", "preload")),
     ],
     "copy": [
-        lambda: emit.copy(ones(70, 300).T, ones(300, 70), backend="sim"),
+        copy_of(ones(70, 300).T, ones(300, 70)),
+        copy_of(ones(71, 301, dtype="uint8").T, ones(301, 71, dtype="uint8")),
+        copy_of(ones(500), ones(500)),
+        copy_of(make_tensor(ones(6), Layout(((2, 3),), ((3, 1),))), make_tensor(ones(6), Layout(((3, 2),), ((2, 1),)))),
+    ],
+    "softmax": [softmax(2, 4096), softmax(1, 40000)],
+    "attention": [
+        attention(128, 640, 130, causal=False),
+        attention(64, 64, 200, causal=False, arch="sm_80"),
     ],
 }
 
@@ -112,14 +140,28 @@ def survivors(launches):
 def test_every_deletion_is_caught(family, monkeypatch):
     unnoticed, count = survivors(launch for call in FAMILIES[family] for launch in launches_of(call, monkeypatch))
     print(f"{family}: {count - len(unnoticed)} of {count} deletions caught")
-    unexplained = [
-        f"{line}: {name}: {linecache.getline(*line).strip()}"
-        for line, name in unnoticed
-        if (os.path.basename(line.file), name) not in ONLY_ON_HARDWARE
-    ]
-    assert count and not unexplained, "\n".join(
-        ["needless, or needed only by a call that is not listed:", *unexplained]
-    )
+    excuses, unexplained = [excuse[:2] for excuse in ONLY_ON_HARDWARE], []
+    for line, name in unnoticed:
+        if (place := (os.path.basename(line.file), name)) in excuses:
+            excuses.remove(place)
+        else:
+            unexplained.append(f"{line}: {name}: {linecache.getline(*line).strip()}")
+    assert count
+    assert not unexplained, "\n".join(["needless, or needed only by a call that is not listed:", *unexplained])
+
+
+def test_every_library_kernel_is_in_a_family(monkeypatch):
+    traced = set()
+    monkeypatch.setattr(sim, "simulate", lambda program, *_, **__: traced.update(s.line for s in ir.walk(program.body)))
+    with emit.simulated_gpu(sms=2):
+        for call in itertools.chain(*FAMILIES.values()):
+            call()
+    for found in pkgutil.iter_modules(emit.kernels.__path__, "emit.kernels."):
+        for name, value in vars(importlib.import_module(found.name)).items():
+            if isinstance(value, emit.Kernel):
+                code = value.__wrapped__.__code__
+                lines = {(code.co_filename, number) for _, _, number in code.co_lines()}
+                assert lines & traced, f"no call in FAMILIES runs {found.name}.{name}"
 
 
 def test_a_needless_barrier_survives(monkeypatch):
