@@ -29,6 +29,7 @@ from emit.kernels.mma_core import MmaCore
 from emit.kernels.permute import copy
 from emit.kernels.planar import plan_planar_complex_gemm, planar_complex_gemm
 from emit.kernels.row_softmax import softmax
+from emit.kernels.tuning import autotune
 from emit.lang import (
     Tensor,
     TmaPipeline,
@@ -164,6 +165,7 @@ __all__ = [
     "atomic_or",
     "atomic_xor",
     "attention",
+    "autotune",
     "ballot",
     "barrier_arrive",
     "barrier_sync",

@@ -106,6 +106,12 @@ def plan_for(
     return _Call(planner, arrays, options, marks or fingerprint(options), None, backend, arch).plan
 
 
+def forget_plans() -> None:
+    """Have every call planned anew, since a planner would now choose differently. Kernels stay compiled."""
+    _plans.clear()
+    _repeats.clear()
+
+
 @contextlib.contextmanager
 def simulated_gpu(*, sms: int) -> Iterator[None]:
     """Plan and simulate for a GPU with this many SMs, so that small problems go round a persistent kernel's loop."""
@@ -216,6 +222,8 @@ class _Call:
         gpu = driver.device(self.device)
         if not gpu.target.supports(str(self.plan.target)):
             raise ValueError(f"code for {self.plan.target} cannot run on {gpu.name}, which is {gpu.target}")
+        if self.plan.sms > gpu.sms:  # Its blocks may wait for one another, and would never all be resident.
+            raise ValueError(f"this plan is for {self.plan.sms} SMs, but {gpu.name} has {gpu.sms}")
         return gpu
 
     def repeatable(self) -> bool:

@@ -82,6 +82,7 @@ def _attempt(function: Callable[[], Any]) -> dict[str, Any]:
 def prepare_gpu() -> None:
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # 8 times 4096 KiB, as NVIDIA advises for Hopper
     os.environ["CUBLASLT_WORKSPACE_SIZE"] = "32768"
+    os.environ["EMIT_TUNED"] = "0"  # The figures are for calls that nobody has tuned.
     import torch
 
     torch.manual_seed(0)

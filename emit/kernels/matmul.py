@@ -11,7 +11,7 @@ import numpy as np
 
 from emit import dtypes
 from emit.dtypes import DType
-from emit.kernels import hopper_plan
+from emit.kernels import hopper_plan, tuned
 from emit.kernels.epilogue import ACTIVATIONS, Epilogue, gelu_tanh_for_bfloat16
 from emit.kernels.hopper_choice import choose
 from emit.kernels.hopper_config import HopperConfig
@@ -220,6 +220,7 @@ def _multiply(
 
 def plan_problem(builder: Builder, problem: Problem, config: Any) -> None:
     """Hand a problem to the family of kernels that the configuration names, or else the fastest that serves it."""
+    config = tuned.config_for(builder, problem, config)
     served = hopper_plan.serves(problem, builder.target)
     if not (served if config is None else isinstance(config, HopperConfig) or getattr(config, "mainloop", "") == "tma"):
         from emit.kernels import portable

@@ -1,0 +1,95 @@
+import contextlib
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import emit
+from emit import driver, launch
+from emit.kernels import tuning
+from emit.target import as_target
+
+A, B = np.ones((200, 264), np.float16), np.ones((264, 136), np.float16)
+
+
+@pytest.fixture(autouse=True)
+def folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("EMIT_CACHE_DIR", str(tmp_path))
+    yield tmp_path / "tuned"
+    launch.forget_plans()
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A device on which the plans take `gpu.times`, in the order that they are offered."""
+    gpu = SimpleNamespace(name="Card/1", target=as_target("sm_90a"), times=[10, 12, 7, 9], plans=[])
+
+    @contextlib.contextmanager
+    def stopwatch(_, plans):
+        gpu.plans = plans
+        yield SimpleNamespace(microseconds=lambda some, rounds: [gpu.times[plans.index(plan)] for plan in some])
+
+    monkeypatch.setattr(driver, "available", lambda: False)
+    monkeypatch.setattr(driver, "device", lambda ordinal=None: gpu)
+    monkeypatch.setattr(tuning, "Stopwatch", stopwatch)
+    monkeypatch.setattr(tuning, "_compile", lambda plan, gpu: None)
+    return gpu
+
+
+@pytest.mark.parametrize("options", [{}, {"arch": "sm_80", "epilogue": "relu"}])
+def test_later_calls_use_the_winner(gpu, options):
+    usual = emit.plan_gemm(A, B, **options).config
+    best = emit.autotune(A, B, candidates=4, **options)
+    assert best == gpu.plans[2].config != usual
+    assert emit.plan_gemm(A, B, **options).config == best
+    assert emit.plan_gemm(A, B, config=usual, **options).config == usual
+    assert np.array_equal(emit.gemm(A, B, backend="sim", **options), A @ B)
+    gpu.name = "Another card"
+    launch.forget_plans()
+    assert emit.plan_gemm(A, B, **options).config == usual
+
+
+def test_a_gain_within_the_noise_restores_the_models_choice(gpu):
+    usual = emit.plan_gemm(A, B).config
+    emit.autotune(A, B, candidates=4, progress=False)
+    gpu.times = [10, 9.95, 11, 12]
+    assert emit.autotune(A, B, candidates=4, progress=False) == usual == emit.plan_gemm(A, B).config
+
+
+def test_an_unusable_file_leaves_the_choice_to_the_model(gpu, folder):
+    usual = emit.plan_gemm(A, B).config
+    emit.autotune(A, B, candidates=4, progress=False)
+    (path,) = folder.glob("*/*")
+    entry = json.loads(path.read_text())
+    for text in ("", "[]", json.dumps(entry | {"format": 2}), json.dumps(entry | {"config": {"tile": "(7, 7)"}})):
+        path.write_text(text)
+        launch.forget_plans()
+        assert emit.plan_gemm(A, B).config == usual
+
+
+def test_tuning_can_be_switched_off(gpu, monkeypatch):
+    usual = emit.plan_gemm(A, B).config
+    emit.autotune(A, B, candidates=4, progress=False)
+    monkeypatch.setenv("EMIT_TUNED", "0")
+    assert emit.plan_gemm(A, B).config == usual
+
+
+def test_bad_calls_say_why(gpu):
+    with pytest.raises(ValueError, match="do not multiply"):
+        emit.autotune(A, A)
+    with pytest.raises(ValueError, match="timing a GPU"):
+        emit.autotune(A, B, backend="sim")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_tuning_on_the_gpu(dtype, folder):
+    a, b = A.astype(dtype)[::-1, 1:], B.astype(dtype)[1:]
+    out = np.ones((200, 136), dtype)
+    best = emit.autotune(a, b, out, beta=2, out=out, candidates=3)
+    assert (out == 1).all()
+    assert emit.plan_gemm(a, b, out, beta=2, out=out).config == best
+    assert (emit.gemm(a, b, out, beta=2, out=out) == 265).all()
+    (path,) = folder.glob("*/*")
+    assert 1 < json.loads(path.read_text())["us"] < 10**4
