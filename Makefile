@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-torch test-wheel lint soak pictures
+.PHONY: demo test test-torch test-nvrtc12 test-wheel lint soak pictures
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,19 @@ test-torch: .venv-torch/.installed
 .venv-torch/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-torch
 	.venv-torch/bin/python -m pip install -q torch==2.13.0 pytest hypothesis -e .
+	touch $@
+
+# Only NVRTC 12 compiles for sm_50 and sm_70, and it is loaded only where 13 is absent.
+test-nvrtc12: .venv-nvrtc12/.installed
+	.venv-nvrtc12/bin/python -c 'from emit import nvrtc; assert nvrtc.version()[0] == 12, nvrtc.version()'
+	.venv-nvrtc12/bin/python -m pytest -q -n auto --maxprocesses 8 -k compile \
+		tests/kernels/test_reference_cases.py tests/kernels/test_mma_core.py
+
+.venv-nvrtc12/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-nvrtc12
+	.venv-nvrtc12/bin/python -m pip install -q pytest pytest-xdist hypothesis -e .
+	.venv-nvrtc12/bin/python -m pip uninstall -qy nvidia-cuda-nvrtc
+	.venv-nvrtc12/bin/python -m pip install -q 'nvidia-cuda-nvrtc-cu12>=12.8,<13'
 	touch $@
 
 test-wheel:

@@ -62,8 +62,8 @@ def thread_case(dtype, shape, a_major, b_major) -> Case:
     m, n, k = shape
 
     def prepare(draw: Draw) -> Trial:
-        majors = {(0, (m, k)): a_major, (1, (k, n)): b_major, (2, (m, n)): "column", (3, (m, n)): "column"}
-        layouts = [Layout(s, (1, s[0]) if major == "column" else (s[1], 1)) for (_, s), major in majors.items()]
+        majors = [((m, k), a_major), ((k, n), b_major), ((m, n), "column"), ((m, n), "column")]
+        layouts = [Layout(s, (1, s[0]) if major == "column" else (s[1], 1)) for s, major in majors]
         tensors = [make_tensor(draw((layout.size(),), dtype), layout) for layout in layouts]
 
         def run(backend: str) -> np.ndarray:
@@ -201,20 +201,25 @@ def random_values(seed: int = 0) -> Draw:
     return draw
 
 
-def check(case: Case, backend: str) -> tuple[bool, float, int]:
-    """Whether the case is right, its largest error, and the wavefronts that bank conflicts add."""
+def check(case: Case, backend: str) -> tuple[bool, float]:
+    """Whether the case is right, and its largest error."""
     exact, rough = case.prepare(small_integers()), case.prepare(random_values())
-    kernel = exact.kernel(None)
     errors = [abs(trial.run(backend) - trial.expected) for trial in (exact, rough)]
-    right = case.instruction in kernel.source and not errors[0].any() and bool((errors[1] <= rough.bound).all())
-    conflicts = sum(line.cost - line.ideal for line in kernel.report().lines if line.space == "shared")
-    return right, max(float(error.max()) for error in errors), conflicts
+    right = case.instruction in exact.kernel(None).source and not errors[0].any() and (errors[1] <= rough.bound).all()
+    return bool(right), max(float(error.max()) for error in errors)
+
+
+def bank_conflicts(case: Case) -> int:
+    """The passes over shared memory that the whole launch takes beyond the least possible."""
+    report = case.prepare(small_integers()).kernel(None).report()
+    return sum(line.cost - line.ideal for line in report.lines if line.space == "shared")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("name", nargs="?", default="", help="run only the cases whose name contains this")
     parser.add_argument("--backend", choices=("auto", "cuda", "sim"), default="auto")
+    parser.add_argument("--no-conflicts", action="store_true", help="skip the simulation that counts bank conflicts")
     arguments = parser.parse_args()
     chosen = [case for case in cases() if arguments.name in case.name]
     if not chosen:
@@ -222,7 +227,8 @@ def main() -> int:
     warnings.formatwarning = lambda message, *_: f"{message}\n"
     passed = 0
     for case in chosen:
-        right, error, conflicts = check(case, arguments.backend)
+        right, error = check(case, arguments.backend)
+        conflicts = "-" if arguments.no_conflicts else bank_conflicts(case)
         passed += right
         verdict = f"error {error:7.1e}  bank conflicts {conflicts:<4} {'ok' if right else 'WRONG'}"
         print(f"{case.name:<63} {case.instruction.rstrip('('):<33} {verdict}", flush=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 from emit import dtypes
 from emit.dtypes import DType
+from emit.isa.mma import for_atom
 from emit.kernels.mma_core import MmaCore, Shape, check_divides
 from emit.kernels.staging import Source, Staging, derive_staging
 from emit.target import MAX_REGISTERS, MAX_THREADS, REGISTER_FILE, Target, as_target
@@ -99,8 +100,7 @@ def usual_instruction(dtype: DType, target: Target, math: str | None, sums: DTyp
     # Ada's fp8 instruction keeps fewer bits of its sums than float32 has, so there fp8 goes through float16.
     if dtype in dtypes.FLOAT8S and sm >= 100:
         return 16, 8, 32
-    turing = sm >= 75 and sums != dtypes.float16
-    return (16, 8, 16) if sm >= 80 else (16, 8, 8) if turing else (8, 8, 4) if sm >= 70 else FMA
+    return (16, 8, 16) if sm >= 80 else (16, 8, 8) if sm >= 75 else (8, 8, 4) if sm >= 70 else FMA
 
 
 @functools.cache
@@ -140,8 +140,8 @@ def _find_atom(core: MmaCore, a: Source, b: Source, target: Target, math: str | 
         raise ValueError(f"{named.name if named else shape} is no instruction for {wanted}; their shapes are {shapes}")
     # Of Volta's four forms, the one that reads each operand as it lies.
     atom = min(found, key=lambda atom: (atom.arch, atom.a_major != a.major, atom.b_major != b.major))
-    if atom.arch > target.sm:
-        raise ValueError(f"{atom.name} needs sm_{atom.arch}, but the architecture is {target}")
+    if not target.supports(since := for_atom(atom).since):
+        raise ValueError(f"{atom.name} needs {since}, but the architecture is {target}")
     if atom.a_type == "tfloat32" and math != "tf32" and named is None:
         raise ValueError(f'the instruction {shape} rounds float32 inputs to tf32; allow that with math="tf32"')
     return atom

@@ -9,7 +9,7 @@ from emit import dtypes
 from emit.kernels import hopper_planar
 from emit.kernels.derivation import usual_sum_type
 from emit.kernels.epilogue import Epilogue
-from emit.kernels.matmul import result_shape, arrange
+from emit.kernels.matmul import arrange, result_shape
 from emit.kernels.mma_core import MmaCore
 from emit.kernels.permute import plan_copy
 from emit.kernels.portable import plan_planes

@@ -13,6 +13,7 @@ from emit.jit import kernel
 from emit.kernels.default_cores import default_core
 from emit.kernels.derivation import Derivation, derive
 from emit.kernels.epilogue import Epilogue, Partition
+from emit.kernels.hopper_plan import for_tma
 from emit.kernels.mainloops import MAINLOOPS, Planes, Product, add_slices
 from emit.kernels.mma_core import MmaCore
 from emit.kernels.problem import Problem
@@ -22,6 +23,8 @@ from emit.plan import Builder
 from emit.target import REGISTER_FILE
 from emit.view import View
 from pycute.expr import Int, bounds, ceil_div
+
+WORTH_REPACKING = 512  # how many products each element of an operand must enter
 
 
 @kernel
@@ -80,13 +83,13 @@ def _store_complex(epilogue: Epilogue, sums: Planes, D: Planes, partition: Parti
 
 def plan(builder: Builder, problem: Problem, config: MmaCore | None) -> None:
     """Plan a product of real or of interleaved complex numbers. The latter are two planes with a stride of 2."""
-    a, b, d, epilogue, math = problem[:5]
+    a, b, d, epilogue = problem.a, problem.b, problem.d, problem.epilogue
     interleaved = a.dtype.kind == "c"
     if config is not None and config.complex not in (None, "interleaved" if interleaved else None):
         raise ValueError(f"the config is for {config.complex} complex numbers, but the inputs are {a.dtype}")
     if interleaved:
         epilogue = replace(epilogue, c=None, arguments=() if epilogue.c is None else _parts(epilogue.c))
-    plan_planes(builder, _parts(a), _parts(b), _parts(d), epilogue, math, config)
+    plan_planes(builder, _parts(a), _parts(b), _parts(d), epilogue, problem.math, config)
 
 
 def _parts(x: View) -> tuple[View, ...]:
@@ -104,7 +107,11 @@ def plan_planes(
     conjugate: tuple[bool, bool] = (False, False),
 ) -> None:
     """Plan a product of one plane each, or of two. An operand is conjugated if the call or the config says so."""
-    sources, (m, n, batches) = (Source.of(a), Source.of(b)), d[0].shape
+    m, n, batches = d[0].shape
+    if config is None and a[0].itemsize <= 2:
+        # cp.async and ldmatrix want of narrow operands what TMA and wgmma want.
+        a, b = ([for_tma(builder, x) if uses >= WORTH_REPACKING else x for x in xs] for xs, uses in ((a, n), (b, m)))
+    sources = Source.of(a), Source.of(b)
     core = config or default_core(*sources, len(a), (m, n, batches), builder.target, builder.sms, math)
     transforms: dict[str, Any] = {f"transform_{x}": "conjugate" for x, on in zip("ab", conjugate, strict=True) if on}
     design = derive(replace(core, **transforms), *sources, len(a), builder.target, math)

@@ -169,10 +169,11 @@ def _candidates(
     paddings = [_padded(shape, major, pieces * piece + -length % piece) for pieces in (1, 2, 3, 4)]
     row = max(length, BANK_ROW_BYTES // itemsize).bit_length() - 1
     swizzles = [
-        Swizzle(bits, base, row - base)
+        Swizzle(bits, base, row + skipped - base)
+        for skipped in (0, 1, 2)  # A thread that reads bytes one by one holds up to four neighbouring rows.
         for base, widths in ((piece.bit_length() - 1, (1, 2, 3)), (piece.bit_length(), (1, 2)))
         for bits in widths
-        if length & (length - 1) == 0 and size(plain) % (1 << row + bits) == 0
+        if length & (length - 1) == 0 and size(plain) % (1 << row + skipped + bits) == 0
     ]
     swizzled = [ComposedLayout(swizzle, 0, plain) for swizzle in swizzles]
     yield plain

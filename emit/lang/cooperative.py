@@ -1,4 +1,4 @@
-"""Copies and products that a group of threads shares, after CuTe's. None of them holds a barrier."""
+"""Copies and products that a group of threads shares, after CuTe's. The caller puts barriers around them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from emit.lang.copying import copy, copy_async, inside
 from emit.lang.integers import block_threads
 from emit.lang.maths import bitcast, round_tf32, where
 from emit.lang.multiply import mma, mma_fragment
+from emit.lang.sync import syncwarp
 from emit.lang.tensor import Tensor, fragment_like
 from emit.lang.trace import TraceError
 from pycute import ComposedLayout, Layout, LayoutError, TiledCopy, TiledMMA
@@ -55,7 +56,9 @@ def cooperative_copy(
         with when((vector < count // width) & (thread < threads)):
             index = order(width * vector) if order is not None else vector
             pieces = (x.view(Layout(width), x.offset + x.layout(index)) for x in (src, dst))
-            (copy_async if asynchronous else copy)(*pieces, max_bits=max_bits)
+            (copy_async if asynchronous and (src.space, dst.space) == ("global", "shared") else copy)(
+                *pieces, max_bits=max_bits
+            )
 
 
 def cooperative_gemm(thread: Int, tiled_mma: TiledMMA, *arguments: Any, **options: Any) -> None:
@@ -220,6 +223,8 @@ def _into_memory(
         with when(beta != 0):
             sums[:] = sums + _factor(beta, sums) * _loaded(c, None, c_load, tiled_mma.atom.c_type)
     results = _as_type(c_store(sums) if c_store else sums, sC.dtype.name)
+    if any(atom is not None and pycute.copy_atom(atom).matrices for atom in (c_load_copy, c_store_copy)):
+        syncwarp()  # With ldmatrix or stmatrix, a lane may overwrite what another has read.
     c._replace(atom=c_store_copy).move(results, None, store=True)
 
 

@@ -1,0 +1,97 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import emit
+from emit.dtypes import as_dtype
+
+ALPHA, BETA = 1.25 - 0.5j, -2.25 + 1.5j
+
+
+def gaussian(shape, seed):
+    real, imag = np.random.default_rng(seed).integers(-4, 5, (2, *shape))
+    return real + 1j * imag
+
+
+def planes(z, dtype="float16"):
+    return z.real.astype(as_dtype(dtype)), z.imag.astype(as_dtype(dtype))
+
+
+def joined(pair):
+    return pair[0].astype(np.float64) + 1j * pair[1].astype(np.float64)
+
+
+@pytest.mark.parametrize(
+    "conjugate, dtype",
+    zip(itertools.product((False, True), repeat=2), ("float16", "bfloat16", "float32", "float8_e4m3fn"), strict=True),
+)
+def test_planar_conjugates_and_scales(conjugate, dtype, backend):
+    a, b, c = gaussian((72, 40), 1), gaussian((24, 40), 2).T, gaussian((72, 24), 3)
+    options = {"conjugate_a": conjugate[0], "conjugate_b": conjugate[1], "alpha": ALPHA, "beta": BETA}
+    d = emit.planar_complex_gemm(
+        planes(a, dtype), planes(b, dtype), planes(c), out_dtype="float32", arch="sm_89", backend=backend, **options
+    )
+    left, right = (x.conj() if flip else x for x, flip in zip((a, b), conjugate, strict=True))
+    np.testing.assert_array_equal(joined(d), ALPHA * left @ right + BETA * c)
+
+
+@pytest.mark.parametrize(
+    "a_shape, b_shape, c_shape",
+    [
+        ((2, 1, 5, 7), (3, 7, 4), (4,)),
+        ((7,), (2, 7, 3), (2, 3)),
+        ((5, 7), (7,), ()),
+        ((3, 0), (0, 2), (3, 1)),
+        ((0, 3), (3, 2), (2,)),
+    ],
+)
+def test_planar_shapes_follow_matmul(a_shape, b_shape, c_shape, backend):
+    a, b, c = gaussian(a_shape, 1), gaussian(b_shape, 2), np.array(gaussian(c_shape, 3))
+    d = emit.planar_complex_gemm(planes(a), planes(b), planes(c), backend=backend)
+    assert d[0].dtype == np.float16
+    np.testing.assert_array_equal(joined(d), a @ b + c, strict=True)
+
+
+def test_each_plane_has_its_own_strides_and_c_may_be_out(backend):
+    a, b, c = gaussian((20, 16), 1), gaussian((16, 24), 2), gaussian((20, 24), 3)
+    mixed = [(real, np.asfortranarray(imag)) for real, imag in (planes(a), planes(b), planes(c, "float32"))]
+    d = emit.planar_complex_gemm(*mixed, out=mixed[2], beta=1j, backend=backend)
+    assert d[0] is mixed[2][0] and d[1] is mixed[2][1]
+    np.testing.assert_array_equal(joined(d), a @ b + 1j * c)
+
+
+def test_planar_c_is_not_read_when_beta_is_zero(backend):
+    a = gaussian((4, 4), 1)
+    d = emit.planar_complex_gemm(planes(a), planes(a), planes(a * np.nan), beta=0j, backend=backend)
+    np.testing.assert_array_equal(joined(d), a @ a)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_interleaved_with_a_real_bias(dtype, backend):
+    a, b, bias = gaussian((33, 19), 1).astype(dtype), gaussian((19, 70), 2).astype(dtype), np.arange(70, dtype="f4")
+    d = emit.gemm(a, b, bias, alpha=ALPHA, beta=BETA, backend=backend)
+    assert d.dtype == dtype
+    np.testing.assert_array_equal(d, ALPHA * a @ b + BETA * bias)
+
+
+Z = planes(gaussian((4, 4), 0))
+
+
+@pytest.mark.parametrize(
+    "changes, reason",
+    [
+        ({"a": np.zeros((2, 4), np.complex64)}, r"pair of arrays, \(real, imag\)"),
+        ({"a": (Z[0], Z[1][:2])}, "planes of a must have one type and shape"),
+        ({"a": planes(gaussian((4, 3), 0))}, "do not multiply"),
+        ({"b": planes(gaussian((4, 4), 0), "float32")}, "same type"),
+        ({"a": planes(gaussian((4, 4), 0), "int8")}, "floating-point"),
+        ({"c": planes(gaussian((3, 4), 0))}, "do not broadcast"),
+        ({"out": planes(gaussian((3, 4), 0))}, "out has shape"),
+        ({"alpha": "2"}, "alpha must be"),
+        ({"config": emit.MmaCore((64, 64, 32), complex="interleaved")}, "inputs are planar"),
+    ],
+)
+def test_planar_refusals(changes, reason):
+    with pytest.raises((TypeError, ValueError), match=reason):
+        emit.planar_complex_gemm(**{"a": Z, "b": Z, "backend": "sim", **changes})
