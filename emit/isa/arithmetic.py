@@ -192,19 +192,19 @@ _WRAPPING: dict[str, str | Body] = {
     "maximum": _body("return a > b ? a : b;"),
     "shift_left": _body("return ($U)b < $bits ? ($U)a << b : 0;"),
 }
-_SIGNED = _WRAPPING | {
+_SIGNED: dict[str, str | Body] = _WRAPPING | {
     "abs": _body("return a < 0 ? 0 - ($U)a : a;"),
     "floor_divide": _body("return b == 0 ? 0 : b == -1 ? 0 - ($U)a : a / b - (a % b != 0 && (a < 0) != (b < 0));"),
     "remainder": _body("return b == 0 || b == -1 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);"),
     "shift_right": _body("return a >> (($U)b < $bits ? b : $bits - 1);"),
 }
-_NARROW_UNSIGNED = _WRAPPING | {
+_NARROW_UNSIGNED: dict[str, str | Body] = _WRAPPING | {
     "abs": "$a",
     "floor_divide": _body("return b == 0 ? 0 : a / b;"),
     "remainder": _body("return b == 0 ? 0 : a % b;"),
     "shift_right": _body("return b < $bits ? a >> b : 0;"),
 }
-_WIDE_UNSIGNED = _NARROW_UNSIGNED | _RING | _BITS | {"fma": "$a * $b + $c"}
+_WIDE_UNSIGNED: dict[str, str | Body] = {**_NARROW_UNSIGNED, **_RING, **_BITS, "fma": "$a * $b + $c"}
 
 SPELLINGS: dict[DType, dict[str, str | Body]] = {
     **dict.fromkeys(dtypes.FLOATS, _ANY),

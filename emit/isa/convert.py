@@ -39,7 +39,9 @@ def _widen(src: DType, sm: int) -> Spelling:
     if src == dtypes.bfloat16:
         return spell("return __uint_as_float((unsigned)x << 16);")
     if src == dtypes.float16:
-        return spell(*_assembly(dtypes.float32, "cvt.f32.f16 %0, %1", '"=f"(y) : "h"(x)'))
+        # The 8-bit floats call this too, in files that never define the name f16.
+        lines = _assembly(dtypes.float32, "cvt.f32.f16 %0, %1", '"=f"(y) : "h"(x)')
+        return _function(dtypes.float32, "f16_to_float", dtypes.uint16, *lines)
     needs = _widen(dtypes.float16, sm)[1]
     if src == dtypes.float8_e5m2:
         return spell("return f16_to_float(x << 8);", needs=needs)

@@ -85,7 +85,7 @@ def _split(
         elif not isinstance(pair, tuple | list) or len(pair) != 2 or any(plane is None for plane in pair):
             raise TypeError(f"{name} must be a pair of arrays, (real, imag); emit.gemm takes complex arrays")
         arrays += pair
-    options = {"conjugate": (bool(conjugate_a), bool(conjugate_b)), "choices": choices}
+    options: dict[str, Any] = {"conjugate": (bool(conjugate_a), bool(conjugate_b)), "choices": choices}
     options["real_factors"] = not alpha.imag and not beta.imag
     return arrays, [alpha.real, alpha.imag, beta.real, beta.imag], options
 

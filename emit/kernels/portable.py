@@ -77,8 +77,8 @@ def _store_complex(epilogue: Epilogue, sums: Planes, D: Planes, partition: Parti
     if epilogue.arguments:
         for plane, term in enumerate(scaled(epilogue.beta, epilogue.fetch(shape, partition).arguments)):
             results[plane] = results[plane] + term
-    for result, plane in zip(results, D, strict=True):
-        Epilogue().store(result, plane, partition)
+    for result, destination in zip(results, D, strict=True):
+        Epilogue().store(result, destination, partition)
 
 
 def plan(builder: Builder, problem: Problem, config: MmaCore | None) -> None:

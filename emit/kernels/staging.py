@@ -177,4 +177,5 @@ def _candidates(
     ]
     swizzled = [ComposedLayout(swizzle, 0, plain) for swizzle in swizzles]
     yield plain
-    yield from (*swizzled, *paddings) if swizzle_first else (*paddings, *swizzled)
+    yield from swizzled if swizzle_first else paddings
+    yield from paddings if swizzle_first else swizzled

@@ -132,7 +132,7 @@ def atomics():
             for i, (op, space) in enumerate(itertools.product(ops, ("global", "shared"))):
                 place = out[i, 1, None] if space == "global" else emit.shared(old.dtype, 32)
                 place[t], seen = old[t], emit.registers(old.dtype, 1)
-                given = [emit.full(1, 1, old.dtype).ref()][: op == "cas"] + [value[t].ref()]
+                given = [emit.full(1, 1, old.dtype).ref(), value[t].ref()][op != "cas" :]
                 entry = (
                     memory.compare_and_swap(space, old.dtype) if op == "cas" else memory.atomic(op, space, old.dtype)
                 )
