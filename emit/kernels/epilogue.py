@@ -121,7 +121,7 @@ def _load(part: Tensor, coords: pycute.Tensor, shape: Any) -> Tensor:
         1 if isinstance(stride, int) and stride == 0 else size for size, stride in zip(sizes, strides, strict=True)
     )
     distinct = Layout(kept, Layout(sizes).stride)
-    held = lang.registers(part.dtype, kept)
+    held = lang.fragment_like(pycute.composition(part, distinct))
     inside = lang.inside(coords, shape)
     lang.copy(pycute.composition(part, distinct), held, where=lambda i: inside(distinct(i)))
     return held.view(Layout(part.shape, pycute.unflatten(held.layout.stride, part.shape)), 0)

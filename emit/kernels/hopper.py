@@ -35,7 +35,6 @@ class Work(NamedTuple):
     batch: Int
     first: Int  # K tile
     steps: Int
-    turn: Int = 0
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ def _work(schedule: Schedule, config: HopperConfig, k_tiles: Int) -> Iterator[Wo
         m, n = config.block_order.tile(index, schedule.tiles_m, schedule.tiles_n)
         m, n = m * config.cluster[0] + rank_m, n * config.cluster[1] + rank_n
         if schedule.splits is None:
-            yield Work(m, n, result, result, 0, k_tiles, job // clusters)
+            yield Work(m, n, result, result, 0, k_tiles)
         else:
             share = ceil_div(k_tiles, schedule.splits)
             first = lang.let(result % schedule.splits * share, 0, 2**25)
@@ -144,21 +143,19 @@ def _produce(terms: list[list[Any]], ring: Ring, tiles: Iterator[Work], config: 
         last = [ceil_div(operand.shape[0], extent) - 1 for operand, extent in zip(terms[0], config.tile, strict=True)]
         tile = [lang.let(lang.minimum(at, end), 0) for at, end in zip(work[:2], last, strict=True)]
         batch = lang.let(work.batch)
-        turn = lang.let(work.turn % 2) if x.get("serp") else 0
 
         def parts(term: list[Any], k: Int, stage: Int) -> Iterator[tuple[int, Any, Tensor]]:
-            k = lang.where(turn == 0, k, work.steps - 1 - k)
-            k = lang.let(k, 0, 2**25)
             for mode, staged in enumerate((ring.sA, ring.sB)):
                 yield mode, *part(mode, term[mode], staged[None, None, stage], (tile[mode], work.first + k, batch))
 
         with lang.when(loaded.get() == 0):
             lang.comment("The kernel before this one may still be writing, but L2 is coherent, so it can be warmed.")
-            for k in lang.loop(lang.minimum(work.steps, x.get("pf", 0)), unroll=1):
-                for _, source, staged in parts(terms[0], k, 0):
-                    lang.tma_prefetch(source, staged)
-            if x.get("early"):
-                lang.release_later_grids()
+            for mode in (0, 1):
+                blocks = config.cluster[1 - mode]
+                for turn in range(x.get("pf", 0)):
+                    k = lang.let(tile[1 - mode] // blocks + turn * (last[1 - mode] // blocks + 1), 0, 2**30)
+                    with lang.when(k < lang.minimum(work.steps, x.get("far", 99))):
+                        lang.tma_prefetch(*list(parts(terms[0], lang.let(k, hi=2**25), 0))[mode][1:])
             lang.wait_for_earlier_grids()
             lang.release_later_grids()
         for term in terms:
@@ -189,6 +186,7 @@ def _consume(
     warpgroup = mma.get_slice(writer.warp // 4 * 128)
     tA, tB = warpgroup.partition_A(ring.sA), warpgroup.partition_B(ring.sB)
     promote = ring.sA.dtype in dtypes.FLOAT8S
+    eager = dict(config.x).get("w0")
     peer = lang.thread_idx.x % 128
 
     def release(step: Int, condition: Any = True) -> None:
@@ -200,8 +198,12 @@ def _consume(
         lang.wgmma_fence()
         lang.mma(mma, acc, tA[None, None, None, stage], tB[None, None, None, stage], accumulate=k > 0, negate=negate)
         lang.wgmma_commit()
-        lang.wgmma_wait(1)
-        release(step - 1, k > 0)
+        if eager:
+            lang.wgmma_wait(0)
+            release(step)
+        else:
+            lang.wgmma_wait(1)
+            release(step - 1, k > 0)
 
     def multiply_and_promote(acc: Tensor, step: Int, k: Int, negate: bool) -> None:
         """fp8 tensor cores keep about 14 bits of a sum, so each stage's sum is added in float32 outside them."""
@@ -218,7 +220,7 @@ def _consume(
             acc[None, m, 0] = acc[None, m, 0] + partial[None, 0, 0]
 
     advance = multiply_and_promote if promote else multiply
-    lang.wait_for_earlier_grids()
+    # Consumers touch global memory only after a stage has landed, so the producer's wait for earlier grids covers them.
     used = lang.variable()
     for work in tiles:
         acc = lang.mma_fragment(mma, "C", config.tile)
@@ -239,7 +241,7 @@ def _consume(
         for term, negate in enumerate(negated):
             for k in lang.loop(term * work.steps if term else early, (term + 1) * work.steps, unroll=1):
                 advance(acc, start + k, k, negate)
-        if not promote:
+        if not promote and not eager:
             lang.wgmma_wait(0)
             release(start + len(negated) * work.steps - 1)
         writer.write(acc, fetched, tile)

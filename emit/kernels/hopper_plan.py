@@ -124,8 +124,8 @@ def _launch(builder: Builder, problem: Problem, config: HopperConfig, k_tiles: i
         for piece in reversed(pieces(config, d.dtype)):
             room -= piece.width * ROWS // 32 * d.itemsize // 4
             delay += room >= 0
-        if delay > k_tiles - (config.splits - 1) * ceil_div(k_tiles, config.splits):
-            delay = 0  # The next tile has too few steps to store them in.
+        fewest_steps = k_tiles - (config.splits - 1) * ceil_div(k_tiles, config.splits)
+        delay = min(delay, fewest_steps)
 
     # What the kernel does not depend on is left out, so that it is compiled once.
     order = config.block_order or BlockSwizzle("column", 8)

@@ -24,6 +24,7 @@ from emit.view import Scalar, View
 
 _INPUTS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64, dtypes.int8, dtypes.uint8)
 _INPUTS_TEXT = "float16, bfloat16, float32, float64, int8, uint8, complex64, complex128 or 8-bit floats"
+_ONE, _NONE = 1, ()  # the defaults, which identity tests faster than equality
 _NUMBERS = ("alpha", "beta", "scale_a", "scale_b")
 
 
@@ -59,8 +60,8 @@ def gemm(
            [ 28., 100.]], dtype=float16)
     """
     options = {"choices": (out_dtype, epilogue, math, config)}
-    if c is None and scale_a is None and scale_b is None and type(alpha) is int and alpha == 1 and epilogue_args == ():
-        return dispatch(_plan, (a, b, out), (), options, stream, backend, arch)  # the commonest call, kept short
+    if alpha is beta is _ONE and scale_a is scale_b is None and epilogue_args is _NONE:
+        return dispatch(_plan, (a, b, out, c), (), options, stream, backend, arch)  # the commonest calls, kept short
     arrays, scalars = _split((a, b, out), c, (alpha, beta, scale_a, scale_b), epilogue_args, options)
     return dispatch(_plan, arrays, scalars, options, stream, backend, arch)
 
