@@ -13,7 +13,7 @@ from emit.sim.formulas import Formulas
 from emit.sim.launch import as_grid, fixed_values
 from emit.sim.threads import Group, Team
 
-# Seconds on one core of about 3 GHz, fitted by examples/benchmarks/simulator.py.
+# Seconds on one server core. examples/benchmarks/simulator.py shows the estimates beside the times.
 _BLOCK = 150e-6
 _STATEMENT = 10e-6
 _OPERAND = {"registers": 12e-6, "shared": 50e-6, "global": 50e-6, "matrix": 120e-6, "tensor_map": 150e-6}

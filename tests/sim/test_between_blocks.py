@@ -5,15 +5,6 @@ import pytest
 
 import emit
 from emit import block_idx, syncthreads, thread_idx, when
-from emit.isa import memory
-from emit.lang.trace import tracer
-
-
-def fetch(instruction, *arguments):
-    """Run an instruction whose first operand is its result."""
-    result = emit.registers(next(iter(instruction.operands.values())).dtype, 1)
-    tracer().issue(instruction, result.ref(), *arguments)
-    return result
 
 
 def test_two_blocks_write_one_address(fault_of):
@@ -43,7 +34,7 @@ def test_atomics_give_each_lane_its_turn(backend, bins):
     @emit.kernel
     def histogram(keys, counts, tickets):
         i = 64 * block_idx.x + thread_idx.x
-        tickets[i] = fetch(memory.atomic("add", "global", emit.int32), counts.ref(emit.let(keys[i])), 1)
+        tickets[i] = emit.atomic_add(counts, keys[i], 1)
 
     keys = np.random.default_rng(0).integers(0, bins, 192, np.int32)
     counts, tickets = np.zeros(bins, np.int32), np.zeros(192, np.int32)
@@ -55,7 +46,7 @@ def test_atomics_give_each_lane_its_turn(backend, bins):
 def test_an_ordinary_read_races_with_atomics(fault_of):
     @emit.kernel
     def peek(total, y):
-        fetch(memory.atomic("add", "global", emit.int32), total.ref(0), 1)
+        emit.atomic_add(total, 0, 1)
         syncthreads()
         with when(block_idx.x == 1):
             y[thread_idx.x] = total[0]
@@ -69,9 +60,9 @@ def relay(x, flags, *, bug=""):
     b, t = block_idx.x, thread_idx.x
     with when((t == 0) & (b + 1 < emit.grid_dim.x)):
         read = {
-            "relaxed": lambda: fetch(memory.atomic("add", "global", emit.int32), flags.ref(b + 1), 0),
+            "relaxed": lambda: emit.atomic_add(flags, b + 1, 0),
             "ordinary": lambda: flags[b + 1],
-        }.get(bug, lambda: fetch(memory.load_acquire(emit.int32), flags.ref(b + 1)))
+        }.get(bug, lambda: emit.load_acquire(flags, b + 1))
         for _ in emit.loop_while(lambda: read() == 0):
             pass
     if bug != "no barrier after":
@@ -80,7 +71,7 @@ def relay(x, flags, *, bug=""):
     if bug != "no barrier before":
         syncthreads()
     with when((t == 0) & (bug != "no release")):
-        tracer().issue(memory.store_release(emit.int32), flags.ref(b), 1)
+        emit.store_release(flags, b, 1)
 
 
 def test_blocks_take_turns_by_release_and_acquire(backend):
@@ -119,8 +110,7 @@ def last_block_sums(parts, counter, total, *, how):
         emit.threadfence()
     syncthreads()
     with when(t == 0):
-        add = memory.atomic_add_acq_rel(emit.int32) if how == "acq_rel" else memory.atomic("add", "global", emit.int32)
-        last[0] = fetch(add, counter.ref(0), 1)
+        last[0] = emit.atomic_add(counter, 0, 1, ordered=how == "acq_rel")
         if how in ("fences", "no first fence"):
             emit.threadfence()
     syncthreads()
@@ -149,13 +139,12 @@ def test_a_lock_protects_ordinary_accesses(backend):
     @emit.kernel
     def locked(lock, x):
         with when(thread_idx.x % 32 == 0):
-            take = memory.compare_and_swap("global", emit.int32)
-            for _ in emit.loop_while(lambda: fetch(take, lock.ref(0), 0, 1) != 0):
+            for _ in emit.loop_while(lambda: emit.atomic_cas(lock, 0, 0, 1) != 0):
                 pass
             emit.threadfence()
             x[0] += 1
             emit.threadfence()
-            fetch(memory.atomic("exch", "global", emit.int32), lock.ref(0), 0)
+            emit.atomic_exchange(lock, 0, 0)
 
     x = np.zeros(1, np.int32)
     locked.launch(np.zeros(1, np.int32), x, grid=3, block=96, backend=backend)
@@ -182,3 +171,21 @@ def test_arguments_that_alias_share_a_history(fault_of):
     fault_of("race", "y[thread_idx.x]", reverse, x, x)
     pairs = np.zeros((64, 2), np.float32)
     reverse.launch(pairs[:, 0], pairs[:, 1], grid=1, block=64, backend="sim")
+
+
+def test_atomics_in_shared_memory_need_a_barrier_before_the_read(backend, fault_of):
+    @emit.kernel
+    def count(out, *, synced):
+        total = emit.shared(emit.int32, 1)
+        total[0] = 0
+        syncthreads()
+        emit.atomic_add(total, 0, thread_idx.x)
+        if synced:
+            syncthreads()
+        with when(thread_idx.x == 63):
+            out[0] = total[0]
+
+    out = np.zeros(1, np.int32)
+    count.launch(out, grid=1, block=64, backend=backend, synced=True)
+    assert out[0] == sum(range(64))
+    fault_of("race", "= total[0]", count, out, synced=False)

@@ -186,9 +186,9 @@ def test_trap(fault_of):
     @emit.kernel
     def stop():
         with when((thread_idx.x == 9) & (emit.block_idx.x == 2)):
-            tracer().issue(debug.trap())
+            emit.trap()
 
-    fault = fault_of("trap", "debug.trap", stop, grid=3)
+    fault = fault_of("trap", "emit.trap", stop, grid=3)
     assert (fault.block, fault.threads) == ((2, 0, 0), (9,))
 
 

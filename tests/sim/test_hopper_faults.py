@@ -5,7 +5,7 @@ import pytest
 
 import emit
 from emit import syncthreads, thread_idx, when
-from emit.isa import memory, tma
+from emit.isa import tma
 from emit.lang.trace import tracer
 from pycute import Layout, TiledMMA, gmma_atom, local_tile, mma_atom, tile_to_shape
 
@@ -197,9 +197,7 @@ def exchange(x, *, bug=""):
     emit.cluster_arrive(relaxed=bug == "relaxed")
     if bug != "no wait":
         emit.cluster_wait()
-    got = emit.registers(x.dtype, 1)
-    tracer().issue(memory.load_cluster(x.dtype, 1), got.ref(), row.ref(t), 2 if bug == "rank" else 1 - rank)
-    x[rank, t] = got
+    x[rank, t] = emit.cluster_load(local_tile(row, 1, t), 1 + rank if bug == "rank" else 1 - rank)
     if bug not in ("exit", "no wait"):
         emit.cluster_arrive(relaxed=True)
         emit.cluster_wait()
@@ -216,7 +214,7 @@ def test_distributed_shared_memory(backend):
     ("bug", "kind"), [("exit", "early exit"), ("relaxed", "race"), ("no wait", "race"), ("rank", "out of bounds")]
 )
 def test_cluster_faults(fault_of, bug, kind):
-    fault_of(kind, "load_cluster", exchange, integers(2, 64, dtype=np.float32), grid=2, cluster=2, bug=bug)
+    fault_of(kind, "cluster_load", exchange, integers(2, 64, dtype=np.float32), grid=2, cluster=2, bug=bug)
 
 
 @emit.kernel

@@ -8,6 +8,7 @@ import pytest
 import emit
 from emit import sim, thread_idx
 from emit.kernels.hopper_config import HopperConfig
+from emit.simulation import AUTO_SECONDS
 from pycute import Layout, Swizzle, composition
 
 
@@ -68,3 +69,15 @@ def test_the_estimate_follows_loops_and_grids(monkeypatch):
     for passes, grid in ((10**6, 1), (10**7, 1), (10**7, 100), (10**15, 100)):
         busy.launch(np.zeros((100, 32), np.int32), passes, grid=grid, block=32, backend="sim")
     assert np.array(estimates) / estimates[0] == pytest.approx([1, 10, 10, 10**9], rel=0.01)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_large_library_calls_are_estimated_past_the_limit(monkeypatch, arch):
+    estimates = []
+    monkeypatch.setattr(sim, "simulate", lambda *launch, **_: estimates.append(sim.estimate_seconds(*launch)))
+    for size, past in ((256, False), (8192, True)):
+        a, q = np.zeros((size, size), np.float16), np.zeros((1, 16, size, 64), np.float16)
+        for function, arguments in ((emit.gemm, (a, a)), (emit.attention, (q, q, q))):
+            estimates.clear()
+            function(*arguments, arch=arch, backend="sim")
+            assert (sum(estimates) > AUTO_SECONDS) == past, (function, size, estimates)
