@@ -115,7 +115,8 @@ def describe(x: Any, stream: int) -> Array:
     elif kind == "interface":
         found = _from_interface(x)
     else:
-        raise TypeError(f"expected an array (numpy, PyTorch, CuPy, JAX or DLPack), but got {type(x).__name__}")
+        given = "a pycute.Tensor, which only your own kernels take" if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"expected an array (numpy, PyTorch, CuPy, JAX or DLPack), but got {given}")
     if found.pointer % _part_size(found.dtype):
         if found.device is not None:
             raise ValueError(f"its address {found.pointer:#x} is not aligned to its type, {found.dtype}")
@@ -185,6 +186,8 @@ def _from_torch(x: Any) -> Array:
 
 
 def _from_dlpack(x: Any, stream: int) -> Array:
+    if isinstance(x, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        raise TypeError(f"this {type(x).__name__} has no memory of its own; kernels cannot run inside jax.jit")
     place = int(x.__dlpack_device__()[0])
     on_gpu = place in (dlpack.CUDA, dlpack.CUDA_MANAGED)
     if not on_gpu and place not in (dlpack.CPU, dlpack.CUDA_HOST):

@@ -94,10 +94,10 @@ def _borrow(allocations: contextlib.ExitStack, gpu: driver.Device, size: int, st
 
 def _launch(plan: Plan, gpu: driver.Device, pointers: list[int], scalars: Sequence[Any], stream: int) -> None:
     idle = plan.frames.setdefault(gpu.ordinal, [])
-    try:
+    frame = None
+    with contextlib.suppress(IndexError):  # Testing first would race with other threads.
         frame = idle.pop()
-    except IndexError:
-        frame = Frame(plan, gpu)
+    frame = frame or Frame(plan, gpu)
     frame.launch(pointers, scalars, stream)
     idle.append(frame)
 

@@ -1,5 +1,6 @@
 """Checks, before anything relies on it, that the `pycute` on the path is the one that came with this package."""
 
+import os
 import sys
 
 import pycute
@@ -11,5 +12,6 @@ CLASH = (
 
 if not hasattr(pycute, "TiledMMA"):
     _message = f"the pycute at {pycute.__file__} is not that of pycute-emit. {CLASH}."
-    _command = sys.argv[:1] == ["-m"] and "emit" in sys.orig_argv  # `python -m emit doctor`, say, wants no traceback
+    # The command line, `emit doctor` above all, wants no traceback.
+    _command = "emit" in (sys.orig_argv if sys.argv[0] == "-m" else [os.path.basename(sys.argv[0])])
     raise SystemExit(f"emit: error: {_message}") if _command else ImportError(_message)

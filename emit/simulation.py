@@ -26,7 +26,7 @@ def check_time(plan: Plan) -> None:
     """Refuse work that would keep someone who did not ask for the simulator waiting."""
     from emit.sim import estimate_seconds
 
-    seconds = sum(estimate_seconds(kernel.program, kernel.grid, _on_zeros(kernel)) for kernel in plan.kernels)
+    seconds = sum(estimate_seconds(kernel.program, kernel.grid, kernel.integers) for kernel in plan.kernels)
     if seconds > AUTO_SECONDS:
         raise ValueError(
             f"there is no GPU, and simulating this would take about {seconds:,.0f} s, past the limit of"
@@ -68,13 +68,12 @@ def report(kernel: Launch) -> Report:
     """Profile a run on arrays of zeros."""
     from emit.sim import estimate_seconds, simulate
 
-    values = _on_zeros(kernel)
-    if (seconds := estimate_seconds(kernel.program, kernel.grid, values)) > AUTO_SECONDS:
+    if (seconds := estimate_seconds(kernel.program, kernel.grid, kernel.integers)) > AUTO_SECONDS:
         raise ValueError(
             f"a report simulates the launch, which would take about {seconds:,.0f} s, past the limit of"
             f" {AUTO_SECONDS} s: use smaller arrays with the same strides"
         )
-    profile = simulate(kernel.program, kernel.grid, values, profile=True)
+    profile = simulate(kernel.program, kernel.grid, _on_zeros(kernel), profile=True)
     try:
         compiles = kernel.program.target.sm in nvrtc.architectures()
     except CompileError:  # Only the resources need NVRTC.

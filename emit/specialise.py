@@ -223,7 +223,7 @@ def map_arguments(
     constants: dict[str, Any],
     change: Callable[[str, Any, bool], Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Apply `change(name, leaf, positional)` to every leaf. Numbers in a dataclass do not count as positional."""
+    """Apply `change(name, leaf, positional)` to every leaf. Numbers in a dataclass or dict are not positional."""
     names = parameter_names(function, len(args))
     positional = tuple([map_leaves(name, value, True, change) for name, value in zip(names, args, strict=True)])
     return positional, {name: map_leaves(name, constants[name], False, change) for name in sorted(constants)}
@@ -240,6 +240,9 @@ def map_leaves(name: str, value: Any, positional: bool, change: Callable[[str, A
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return kind(*items) if hasattr(kind, "_fields") else list(items) if kind is list else tuple(items)
+    if isinstance(value, dict):
+        entries = {key: map_leaves(f"{name}_{key}", item, False, change) for key, item in value.items()}
+        return value if all(entries[key] is item for key, item in value.items()) else entries
     if hasattr(kind, "__dataclass_fields__") and kind not in (View, LaidOut, Scalar):
         result = value
         for field in () if kind.__module__.startswith("pycute.") else dataclasses.fields(value):

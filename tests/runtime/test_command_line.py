@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -89,3 +94,10 @@ def test_doctor(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("EMIT_CACHE_DIR", str(tmp_path / "A.npy" / "cache"))
     assert main(["doctor"]) == 1
     assert "PROBLEM cache" in capsys.readouterr().out
+
+
+def test_another_pycute_is_named_as_the_cause(tmp_path):
+    (tmp_path / "pycute.py").write_text("Layout = None")
+    environment = os.environ | {"PYTHONPATH": str(Path(emit.__file__).parents[1])}
+    done = subprocess.run([sys.executable, "-m", "emit", "doctor"], env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and "nvidia-cutlass" in done.stderr and "Traceback" not in done.stderr

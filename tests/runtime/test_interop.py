@@ -124,7 +124,7 @@ def test_threads_on_their_own_streams_share_nothing(torch, sizes):
 
 
 def test_torch_supplies_the_memory_and_gets_it_back(torch):
-    a, b, _ = operands(torch, SIZES[1])
+    a, b = operands(torch, SIZES[1])[:2]
     gc.collect()
     before = torch.cuda.memory_allocated()
     for _ in range(4):

@@ -146,12 +146,14 @@ def test_structured_arguments(backend):
         repeats: int
 
     @emit.kernel
-    def structured(pair, options, *, out):
-        out[0] = sum(pair.x[0] * pair.scale for _ in range(options.repeats))
+    def structured(pair, options, *, outs):
+        outs["sum"][0] = sum(pair.x[0] * pair.scale for _ in range(options.repeats))
 
     out = np.zeros(1, np.float32)
     for repeats in (2, 3):
-        structured.launch(Pair(np.float32([5]), 2.0), Options(repeats), out=out, grid=1, block=1, backend=backend)
+        structured.launch(
+            Pair(np.float32([5]), 2.0), Options(repeats), outs={"sum": out}, grid=1, block=1, backend=backend
+        )
         assert out[0] == 10 * repeats
 
 
