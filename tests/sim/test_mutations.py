@@ -74,13 +74,14 @@ FAMILIES = {
     "copy": [
         copy_of(ones(70, 300).T, ones(300, 70)),
         copy_of(ones(71, 301, dtype="uint8").T, ones(301, 71, dtype="uint8")),
+        copy_of(ones(40, 6, 6, 6, dtype="float32").transpose(2, 1, 3, 0), ones(6, 6, 6, 40, dtype="float32")),
         copy_of(ones(500), ones(500)),
         copy_of(make_tensor(ones(6), Layout(((2, 3),), ((3, 1),))), make_tensor(ones(6), Layout(((3, 2),), ((2, 1),)))),
     ],
     "softmax": [softmax(2, 4096), softmax(1, 40000)],
     "attention": [
         attention(128, 640, 130, causal=False),
-        attention(64, 64, 200, causal=False, arch="sm_80"),
+        attention(64, 64, 200, causal=False, arch="sm_90"),
     ],
 }
 
