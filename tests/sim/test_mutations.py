@@ -74,7 +74,7 @@ FAMILIES = {
     "copy": [
         copy_of(ones(70, 300).T, ones(300, 70)),
         copy_of(ones(71, 301, dtype="uint8").T, ones(301, 71, dtype="uint8")),
-        copy_of(ones(40, 6, 6, 6, dtype="float32").transpose(2, 1, 3, 0), ones(6, 6, 6, 40, dtype="float32")),
+        copy_of(ones(6, 6, 6, 40, dtype="float32"), ones(40, 6, 6, 6, dtype="float32").transpose(2, 1, 3, 0)),
         copy_of(ones(500), ones(500)),
         copy_of(make_tensor(ones(6), Layout(((2, 3),), ((3, 1),))), make_tensor(ones(6), Layout(((3, 2),), ((2, 1),)))),
     ],
