@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from emit.kernels.derivation import FMA, derive, usual_instruction, usual_sum_type
 from emit.kernels.mma_core import MmaCore
 from emit.kernels.staging import Source
 from emit.target import Target
 from pycute.expr import ceil_div
 
-# By whether tensor cores work, and the bytes of one sum (twice as many if complex): block tiles with their warp tiles,
-# largest first, and the bytes of K in a tile.
+RESIDENT_THREADS = 256  # An SM with fewer cannot hide its waits.
+
+# By whether tensor cores work, the bytes of a sum, and the planes: block tiles, the largest first. Each has its warp
+# tile, and its choices of (bytes of K, stages), from the fastest on an H100 to the one that needs least shared memory.
 TILES = {
-    (False, 4): [((128, 128), (32, 64), 32), ((64, 64), (32, 32), 64)],
-    (False, 8): [((128, 64), (32, 32), 64), ((32, 32), (16, 16), 64)],
-    (False, 16): [((64, 64), (16, 32), 64), ((32, 32), (16, 16), 64)],
-    (True, 4): [((128, 128), (64, 64), 64), ((64, 64), (32, 32), 64)],
-    (True, 8): [((128, 64), (64, 32), 128), ((64, 32), (32, 16), 128)],
-    (True, 16): [((64, 64), (32, 16), 64), ((32, 32), (16, 16), 64)],
+    (False, 4, 1): [((128, 128), (64, 64), [(32, 2)]), ((64, 64), (32, 32), [(32, 4)])],
+    (False, 4, 2): [((128, 64), (32, 32), [(32, 4)]), ((32, 32), (16, 16), [(32, 4)])],
+    (False, 8, 1): [((128, 64), (32, 32), [(64, 4)]), ((32, 32), (16, 16), [(64, 4)])],
+    (False, 8, 2): [((64, 64), (16, 32), [(64, 3)]), ((32, 32), (16, 16), [(64, 3)])],
+    (True, 4, 1): [((128, 128), (64, 64), [(128, 3), (64, 4), (64, 3)]), ((64, 64), (32, 32), [(64, 4)])],
+    (True, 4, 2): [((128, 64), (32, 32), [(64, 4), (64, 3)]), ((64, 32), (32, 16), [(64, 3)])],
+    (True, 8, 1): [((128, 128), (32, 64), [(128, 4), (64, 3)]), ((64, 64), (32, 32), [(128, 3), (64, 3)])],
+    (True, 8, 2): [((64, 64), (32, 16), [(128, 3), (64, 3)]), ((32, 32), (16, 16), [(64, 3)])],
 }
 
 
@@ -26,19 +32,18 @@ def default_core(
     """The largest tile that keeps the SMs busy and fits them. `sizes` are M, N and the number of batches."""
     sums, (m, n, batches) = usual_sum_type(a.dtype), sizes
     instruction = usual_instruction(a.dtype, target, math, sums)
-    options = TILES[instruction != FMA, planes * sums.itemsize]
-    direct = target.sm >= 80 and all(x.vector * x.dtype.itemsize >= 4 for x in (a, b))
-    refusal = None
-    for tile, warp, nbytes in options:
-        blocks = ceil_div(m, tile[0]) * ceil_div(n, tile[1]) * batches
-        wasteful = 4 * blocks < 3 * sms or 2 * m <= tile[0] or 2 * n <= tile[1]
-        if wasteful and tile != options[-1][0]:
-            continue
-        depth = min(nbytes // a.dtype.itemsize, 16 if instruction == FMA else 8 * instruction[2])
-        for stages in (4, 3) if direct else (2,):
-            core = MmaCore((*tile, depth), (*warp, depth), instruction, stages=stages)
-            try:
-                return derive(core, a, b, planes, target, math).core
-            except ValueError as error:
-                refusal = error
-    raise AssertionError(f"the smallest default should fit any GPU, but {refusal}")
+    large, small = TILES[instruction != FMA, sums.itemsize, planes]
+    rows, columns = large[0]
+    busy = 4 * ceil_div(m, rows) * ceil_div(n, columns) * batches >= 3 * sms and 2 * m > rows and 2 * n > columns
+    asynchronous = target.sm >= 80 and all(x.vector * x.dtype.itemsize >= 4 for x in (a, b))
+    cores = []
+    for tile, warp, pipelines in (large, small) if busy else (small,):
+        for nbytes, stages in pipelines if asynchronous else pipelines[-1:]:
+            depth = min(nbytes // a.dtype.itemsize, 8 * instruction[2])
+            cores.append(MmaCore((*tile, depth), (*warp, depth), instruction, stages=stages if asynchronous else 2))
+    for core in cores[:-1]:
+        with suppress(ValueError):  # It is too large for this architecture.
+            design = derive(core, a, b, planes, target, math)
+            if design.shared_bytes * RESIDENT_THREADS <= target.shared_bytes * design.mma.threads:
+                return core
+    return cores[-1]

@@ -9,18 +9,39 @@ from itertools import chain
 import pycute
 from emit import dtypes, lang
 from emit.kernels.derivation import Derivation, input_type
+from emit.kernels.mma_core import MmaCore
 from emit.kernels.staging import Staging
 from emit.lang import Tensor
+from emit.view import View
 from pycute import Layout, local_tile, make_identity_tensor
 from pycute.expr import Int, ceil_div
 
 Planes = Sequence[Tensor]  # one tensor, or the real and the imaginary part
 
+# An operand within these limits is addressed in 32 bits, which saves a fifth of a tensor-core loop's instructions.
+NEAR_OFFSET, NEAR_STRIDE = 2**30, 2**19
+
+
+def is_near(operand: View, core: MmaCore) -> bool:
+    """Whether the limits hold for all that a mainloop addresses, with the tiles that hang over the edges."""
+    overhang = max(core.tile[:2]), (core.stages + 1) * core.tile[2], 0
+    modes = zip(operand.shape, overhang, operand.strides, strict=True)
+    furthest = sum((size + extra - 1) * stride for size, extra, stride in modes)
+    return min(operand.strides) >= 0 and max(operand.strides[:2]) <= NEAR_STRIDE and furthest <= NEAR_OFFSET
+
+
+def _with_short_strides(x: Tensor) -> Tensor:
+    *within, between = x.layout.stride
+    strides = [lang.let(stride, 0, NEAR_STRIDE, name="pitch") for stride in within]
+    return x.view(Layout(x.shape, (*strides, between)), x.offset)
+
 
 class Stream:
     """One thread's part in bringing the K tiles of A or B to shared memory, and from there to registers."""
 
-    def __init__(self, design: Derivation, staging: Staging, planes: Planes, block: Int, batch: Int) -> None:
+    def __init__(
+        self, design: Derivation, staging: Staging, planes: Planes, block: Int, batch: Int, near: bool
+    ) -> None:
         core, name, thread = design.core, staging.operand, lang.thread_rank()
         self.staging, self.cache = staging, core.cache_a if name == "A" else core.cache_b
         self.shared = lang.shared(staging.dtype, staging.tiles(design.planes, core.stages), name=f"s{name}")
@@ -28,6 +49,9 @@ class Stream:
         filler = staging.fill.get_slice(thread % staging.fill.threads)
         # The planes' sizes are separate parameters, though equal.
         self.extents = planes[0].shape[:2]
+        self.near = near
+        if near:
+            planes = [_with_short_strides(plane) for plane in planes]
         matrices = [*(plane[None, None, batch] for plane in planes), make_identity_tensor(self.extents)]
         *self.sources, self.coords = (
             filler.partition_S(local_tile(matrix, staging.layout.shape, (block, None))) for matrix in matrices
@@ -38,6 +62,10 @@ class Stream:
             self.to_read = self.reader.partition_S(self.shared)
         else:
             self.to_read = design.mma.get_slice(thread).partition(name, self.shared)
+
+    def _source(self, plane: int, k: Int) -> Tensor:
+        part: Tensor = self.sources[plane][None, None, None, k]
+        return part.view(part.layout, lang.let(part.offset, 0, NEAR_OFFSET, name="start")) if self.near else part
 
     def _each_plane(self, action: Callable[[int], None]) -> None:
         if pycute.expr.provable(self.fetches):
@@ -52,9 +80,7 @@ class Stream:
         """Tile `k` in registers, with zeros for whatever lies outside the matrix."""
         shape, where = self.written.shape[:3], lang.inside(self.coords[None, None, None, k], self.extents)
         held = [lang.registers(self.staging.dtype, shape, name=f"next{self.staging.operand}") for _ in self.sources]
-        self._each_plane(
-            lambda p: lang.copy(self.sources[p][None, None, None, k], held[p], where=where, cache=self.cache)
-        )
+        self._each_plane(lambda p: lang.copy(self._source(p, k), held[p], where=where, cache=self.cache))
         return held
 
     def store(self, held: Planes, stage: Int) -> None:
@@ -67,7 +93,7 @@ class Stream:
         where = lang.inside(self.coords[None, None, None, k], self.extents)
         self._each_plane(
             lambda p: lang.copy_async(
-                self.sources[p][None, None, None, k],
+                self._source(p, k),
                 self.written[None, None, None, p, stage],
                 where=where,
                 cache=self.cache,
@@ -87,11 +113,11 @@ class Stream:
 class Product:
     """A block's two streams, and the sums that their fragments are multiplied into."""
 
-    def __init__(self, design: Derivation, A: Planes, B: Planes, m: Int, n: Int, batch: Int) -> None:
+    def __init__(self, design: Derivation, A: Planes, B: Planes, m: Int, n: Int, batch: Int, near: bool) -> None:
         core = design.core
         self.design, self.stages, self.steps = design, core.stages, design.steps
         self.tiles = ceil_div(A[0].shape[1], core.tile[2])
-        self.streams = Stream(design, design.a, A, m, batch), Stream(design, design.b, B, n, batch)
+        self.streams = Stream(design, design.a, A, m, batch, near), Stream(design, design.b, B, n, batch, near)
         shape = design.mma.fragment_layout("C", core.tile[:2]).shape
         layout = pycute.make_ordered_layout(shape, (0, 1, 2) if core.accumulator_order == "column" else (0, 2, 1))
         names = ["sums"] if design.planes == 1 else ["real", "imag"]

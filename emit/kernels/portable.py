@@ -14,7 +14,7 @@ from emit.kernels.default_cores import default_core
 from emit.kernels.derivation import Derivation, derive
 from emit.kernels.epilogue import Epilogue, Partition
 from emit.kernels.hopper_plan import for_tma
-from emit.kernels.mainloops import MAINLOOPS, Planes, Product, add_slices
+from emit.kernels.mainloops import MAINLOOPS, Planes, Product, add_slices, is_near
 from emit.kernels.mma_core import MmaCore
 from emit.kernels.problem import Problem
 from emit.kernels.staging import Source
@@ -29,7 +29,16 @@ WORTH_REPACKING = 512  # how many products each element of an operand must enter
 
 @kernel
 def gemm(
-    A: Planes, B: Planes, D: Planes, epilogue: Epilogue, tiles_m: Int, tiles_n: Int, tiles: Int, *, design: Derivation
+    A: Planes,
+    B: Planes,
+    D: Planes,
+    epilogue: Epilogue,
+    tiles_m: Int,
+    tiles_n: Int,
+    tiles: Int,
+    *,
+    design: Derivation,
+    near: bool,
 ) -> None:
     """D = epilogue(A B^T), for A (M, K, L) and B (N, K, L). Each block makes one tile of one batch."""
     core = design.core
@@ -39,7 +48,7 @@ def gemm(
         lang.let(index, 0, int(bounds(size)[1] - 1) // extent, name=name)
         for index, size, extent, name in zip(place, D[0].shape, core.tile, ("tile_m", "tile_n"), strict=False)
     )
-    product = Product(design, A, B, m, n, batch)
+    product = Product(design, A, B, m, n, batch, near)
     MAINLOOPS[core.mainloop](product)
     if design.slices > 1:
         add_slices(product)
@@ -122,4 +131,5 @@ def plan_planes(
     two_fit = 2 * threads * design.registers <= REGISTER_FILE and 2 * design.shared_bytes < builder.target.shared_bytes
     planes = [tuple(x) for x in (a, b, d)]
     sizes = {"grid": tiles * batches, "block": threads, "min_blocks": 1 + two_fit}
-    builder.launch(gemm, *planes, epilogue, tiles_m, tiles_n, tiles, **sizes, design=design)
+    near = all(is_near(x, core) for x in (*a, *b))
+    builder.launch(gemm, *planes, epilogue, tiles_m, tiles_n, tiles, **sizes, design=design, near=near)

@@ -246,3 +246,10 @@ def test_defaults_compile_without_spills(arch, dtype):
     if nvrtc.version()[0] > 12 and list(SHAPES).index(dtype) % 7 != ARCHITECTURES.index(arch) - 2:
         pytest.skip("left to make test-nvrtc12")
     assert default_plan(dtype, arch).kernels[-1].resources.spill_bytes == 0
+
+
+@pytest.mark.parametrize("pitch", [-40, 2**19 + 8])
+def test_strides_beyond_32_bit_addressing(pitch, backend):
+    a = np.zeros((3, abs(pitch)), np.float32)[:: 1 if pitch > 0 else -1, :40]
+    a[:], b = integers((3, 40), "float32", 1), integers((40, 5), "float32", 2)
+    np.testing.assert_array_equal(emit.gemm(a, b, backend=backend), a @ b)
