@@ -66,7 +66,7 @@ def _chosen(options: argparse.Namespace) -> list[Row]:
     rows = [row for row in ROWS if row.key in keys or not (keys or options.shape)]
     if options.shape:
         kind = {"dtype": "float32", "math": "tf32"} if options.dtype == "tf32" else {"dtype": options.dtype}
-        cases = products(*options.shape, majors=options.majors, **kind)  # type: ignore[arg-type]
+        cases = products(*options.shape, majors=options.majors, **kind)
         rows.append(Row("shapes", f"Chosen shapes, {options.dtype}", "cuBLAS", cases))
     return rows
 

@@ -55,7 +55,7 @@ def details(results: dict[str, Any]) -> str:
                 errors = [_error(case["our_error"]), _error(case["peer_error"])]
                 lines.append([row["key"], case["name"], *times, *errors, str(case.get("sm_mhz") or "")])
     head = ["Row", "Case", "Ours", "Peer", "Ratio", "Our rate", "Our error", "Peer's", "MHz"]
-    return "\n\n".join(filter(None, [lines and _table(head, lines, right=range(2, 9)), "\n".join(problems)]))
+    return "\n\n".join(filter(None, [_table(head, lines, right=range(2, 9)) if lines else "", "\n".join(problems)]))
 
 
 def setting(results: dict[str, Any]) -> str:

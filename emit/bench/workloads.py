@@ -24,16 +24,18 @@ class Workload:
     flops: int = 0
     nbytes: int = 0
     exact: bool = False  # Ours must then equal the reference, and the peer's result is not looked at.
+    other_peer: Callable[[int], Any] | None = None  # another way to do the peer's work; the faster one counts
 
 
 def measure(workload: Workload) -> dict[str, Any]:
     """Check the results, and then time both sides."""
     clocks: list[int] = []
     checked = check(workload)
-    times = timing.compare({"ours": workload.ours, "peer": workload.peer}, workload.copies, clocks=clocks)
+    sides = {"ours": workload.ours, "peer": workload.peer, "other": workload.other_peer}
+    times = timing.compare({name: side for name, side in sides.items() if side}, workload.copies, clocks=clocks)
     return {
-        "ours_us": times["ours"],
-        "peer_us": times["peer"],
+        "ours_us": times.pop("ours"),
+        "peer_us": min(times.values()),
         "flops": workload.flops,
         "bytes": workload.nbytes,
         "buffer_sets": workload.copies,
@@ -201,6 +203,11 @@ def permutation(shape: tuple[int, ...], order: tuple[int, ...], dtype: str) -> W
     nbytes = 2 * math.prod(shape) * kind.itemsize
     copies = buffer_sets(nbytes)
     src, dst = random_sets(copies, shape, kind), random_sets(copies, [shape[mode] for mode in order], kind)
+
+    def words(x: Any) -> Any:
+        return x.view(-1).view(torch.uint8)[: nbytes // 8 * 4].view(torch.int32)
+
+    # In a graph, a memcpy of some sizes runs a fifth slower than a kernel that moves the same bytes.
     return Workload(
         lambda i: emit.copy(src[i].permute(order), dst[i]),
         lambda i: dst[i].view(-1).copy_(src[i].view(-1)),
@@ -208,6 +215,7 @@ def permutation(shape: tuple[int, ...], order: tuple[int, ...], dtype: str) -> W
         copies,
         nbytes=nbytes,
         exact=True,
+        other_peer=lambda i: torch.bitwise_not(words(src[i]), out=words(dst[i])),
     )
 
 

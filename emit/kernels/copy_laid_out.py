@@ -25,7 +25,7 @@ def plan_laid_out(builder: Builder, src: View, dst: View, layouts: tuple[Any, An
     modes = sorted(range(len(sizes)), key=lambda mode: abs(strides[mode]))
     order = Layout(tuple(sizes[mode] for mode in modes), tuple(steps[mode] for mode in modes))
     src, dst = (view if view.ndim == 2 else view[:, None] for view in (src, dst))
-    constants = {"layouts": layouts, "order": order, "parts": dst.shape[1]}
+    constants: dict[str, Any] = {"layouts": layouts, "order": order, "parts": dst.shape[1]}
     grid = ceil_div(pycute.size(order), THREADS * TURNS)
     builder.launch(copy_laid_out, src, dst, offsets, grid=grid, block=THREADS, **constants)
 

@@ -22,9 +22,10 @@ from emit.view import View
 from pycute import Layout, ceil_div
 from pycute.expr import Int, bounds, divisor_of
 
-LINE = 128  # bytes
+SECTOR, LINE = 32, 128  # bytes
 ROW_BYTES = 256  # that a tile aims to take from each row, since DRAM is slow on less
-TILE_BYTES = 16384
+TILE_BYTES = 32768
+MAX_THREADS, MAX_TURNS = 512, 32
 SHORT = 32  # elements, under which an axis is compiled in at its exact size if that widens the vectors
 SMALL_COPY = 2**16  # elements, under which no size is worth compiling in
 
@@ -45,9 +46,7 @@ class Tiling:
     src: Side
     dst: Side
     staging: Layout  # from the source's order to shared memory
-    y_first: bool = True
     rotate: int = 0
-    band: int = 0
 
 
 def plan_tiled(builder: Builder, src: View, dst: View, **tuning: Any) -> bool:
@@ -55,10 +54,9 @@ def plan_tiled(builder: Builder, src: View, dst: View, **tuning: Any) -> bool:
     modes, itemsize = modes_of(src, dst), max(src.itemsize, dst.itemsize)
     e = Mode(1, 0, 0)
     if modes[0].src == modes[0].dst == 1:
-        if modes[0].size * itemsize >= tuning.pop("line", LINE) or dst.size < SMALL_COPY:
+        if modes[0].size * itemsize > LINE or dst.size < SMALL_COPY:
             return False
         e = modes.pop(0)
-    tuning.pop("line", None)
     axes = _axes(modes, e)
     if axes is None:
         return False
@@ -84,15 +82,21 @@ def plan_tiled(builder: Builder, src: View, dst: View, **tuning: Any) -> bool:
         return False
     widths = vector_width(reading), vector_width(writing)
     shape = tuning.pop("shape", None) or _tile_shape(e.size, (x_size, y_size), row_modes, widths, itemsize)
+    # Blocks that share a sector of the destination must run together, or DRAM has to read it to merge their parts.
+    y_first = any(stride * dst.itemsize % SECTOR for stride in writing.strides[1:])
+    rotate = SECTOR * (y_first and widths[1] == 1 and dst.itemsize > 1)
+    tuning = {"rotate": rotate} | tuning
+    y_first = tuning.pop("y_first", y_first)
     tiling = _tiling(shape, row_modes, widths, src.itemsize, dst.itemsize, **tuning)
     tiles = ceil_div(x_size, shape[1]), ceil_div(y_size, shape[2])
     threads = pycute.size(tiling.src.vectors[0])
-    grid = tiles[0] * ceil_div(tiles[1], tiling.band or 1) * (tiling.band or 1) * prod(mode.size for mode in batch)
+    grid = prod(tiles) * prod(mode.size for mode in batch)
     builder.launch(
         copy_tiled,
         reading,
         writing,
         tiles,
+        int(y_first),
         tiling=tiling,
         grid=grid,
         block=threads,
@@ -135,8 +139,8 @@ def _tile_shape(
         least[exact], least[1 - exact] = sizes[exact], max(least)
     sides = least
     while True:
-        room = [i for i in (1, 0) if sides[i] < sizes[i]]
-        if not room or 2 * e * prod(sides) * itemsize > 1.5 * TILE_BYTES:
+        room = [i for i in ((0, 1) if widths[1] * itemsize >= 16 else (1, 0)) if sides[i] < sizes[i]]
+        if not room or 2 * e * prod(sides) > min(TILE_BYTES // itemsize, MAX_THREADS * MAX_TURNS * widths[0]):
             return e, sides[0], sides[1]
         sides[min(room, key=sides.__getitem__)] *= 2
 
@@ -149,13 +153,13 @@ def _tiling(
     src_bytes: int,
     dst_bytes: int,
     threads: int = 0,
-    y_first: bool = True,
     rotate: int = 0,
-    band: int = 0,
 ) -> Tiling:
     (e, x, y), volume = shape, prod(shape)
     # A thread holds about 64 bytes, in at most 32 registers.
-    threads = threads or min(512, max(32, _power_above(volume // min(64 // src_bytes, 32 * widths[0]) * 2 // 3)))
+    threads = threads or min(
+        MAX_THREADS, max(32, _power_above(volume // min(64 // src_bytes, MAX_TURNS * widths[0]) * 2 // 3))
+    )
 
     def side(row: int, modes: int, width: int, itemsize: int) -> Side:
         row = row if modes else volume
@@ -173,7 +177,7 @@ def _tiling(
     groups = {rows for rows in (dst.width, ceil_div(dst.width, e), ceil_div(LINE, e * x * src_bytes)) if y % rows == 0}
     pads = [nbytes // src_bytes for nbytes in (16, 8, 4) if nbytes >= src_bytes]
     padded = [Layout((rows * e * x, y // rows), (1, rows * e * x + pad)) for rows in sorted(groups) for pad in pads]
-    tilings = [Tiling(shape, src, dst, staging, y_first, rotate, band) for staging in (Layout((volume, 1)), *padded)]
+    tilings = [Tiling(shape, src, dst, staging, rotate) for staging in (Layout((volume, 1)), *padded)]
     return min(tilings, key=lambda tiling: _wavefronts(tiling, src_bytes))
 
 
@@ -198,19 +202,12 @@ def _wavefronts(tiling: Tiling, itemsize: int) -> float:
 
 
 @kernel
-def copy_tiled(src: Tensor, dst: Tensor, tiles: tuple[Int, Int], *, tiling: Tiling) -> None:
+def copy_tiled(src: Tensor, dst: Tensor, tiles: tuple[Int, Int], y_first: Int, *, tiling: Tiling) -> None:
     """A block moves one tile. It writes whole vectors to shared memory, and gathers the destination's from there."""
     staged = lang.shared(src.dtype, tiling.staging)
-    if tiling.band:
-        lo, x, hi, batch = map(
-            lang.let,
-            pycute.idx2crd(lang.block_idx.x, (tiling.band, tiles[0], ceil_div(tiles[1], tiling.band), lang.grid_dim.x)),
-        )
-        y = lang.let(lo + tiling.band * hi)
-    elif tiling.y_first:
-        y, x, batch = map(lang.let, pycute.idx2crd(lang.block_idx.x, (tiles[1], tiles[0], lang.grid_dim.x)))
-    else:
-        x, y, batch = map(lang.let, pycute.idx2crd(lang.block_idx.x, (*tiles, lang.grid_dim.x)))
+    counts = (lang.where(y_first != 0, *tiles[::-1]), lang.where(y_first != 0, *tiles), lang.grid_dim.x)
+    first, second, batch = map(lang.let, pycute.idx2crd(lang.block_idx.x, counts))
+    x, y = lang.let(lang.where(y_first != 0, second, first)), lang.let(lang.where(y_first != 0, first, second))
     limit = int(max(bounds(whole.shape[0])[1] for whole in (src, dst)))  # One side's rows count along the other's row.
     reading = _Tile(src, tiling, tiling.src, x, y, batch, limit)
     writing = _Tile(dst, tiling, tiling.dst, y, x, batch, limit)
@@ -281,7 +278,7 @@ class _Tile:
         return row * side.row + column, vector, lambda i: present & (self.first_column + column + i < self.row.shape)
 
     def start(self, turn: Int) -> Int:
-        return lang.minimum(self.side.vectors(lang.thread_idx.x, turn), self.volume - self.side.width)
+        return lang.minimum(self.side.vectors(lang.thread_idx.x, turn), self.volume - self.side.width)  # type: ignore[no-any-return]
 
     def parts(self, start: Int, values: Tensor, staged: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The vector's parts in registers, each with its place in shared memory."""
