@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import pycute
 from emit.lang.trace import TraceError
@@ -69,18 +69,27 @@ def widest(order: Layout, limit: int, *tensors: pycute.Tensor) -> int:
     return width
 
 
-def split_mask(mask: Mask, order: Layout, width: int, i: Int) -> tuple[Predicate, Int] | None:
-    """What a mask says of the `i`-th vector: a test for all of it, and how many of its first elements pass the rest.
+class Masked(NamedTuple):
+    """What a mask says of one vector."""
 
-    None if the elements that pass need not be the first.
-    """
+    shared: Predicate  # the part of the test that is the same for all its elements
+    present: Int  # how many of its first elements pass the rest
+    complete: Predicate = TRUE  # whether that is all of them
+
+
+def split_mask(mask: Mask | None, order: Layout, width: int, i: Int) -> Masked | None:
+    """The mask of the `i`-th vector, or None if the elements that pass need not be its first."""
+    if mask is None:
+        return Masked(TRUE, width)
     v: Int = var("v", 0, width - 1) if width > 1 else 0
     condition = mask(order(width * i + v))
     if not isinstance(condition, Predicate):
-        return (TRUE if condition else FALSE), width
+        if not isinstance(condition, bool):
+            raise TraceError(f"`where` must give a comparison of indices for each element, not {condition!r}")
+        return Masked(TRUE if condition else FALSE, width)
     if not isinstance(v, Var):
-        return condition, width
-    whole = TRUE
+        return Masked(condition, width)
+    whole = complete = TRUE
     count: Int = width
     for part in condition.args if condition.op == "and" else (condition,):
         if v not in part.variables:
@@ -95,9 +104,10 @@ def split_mask(mask: Mask, order: Layout, width: int, i: Int) -> tuple[Predicate
             whole &= evaluate(part, {v: 0})
         elif part.op == "<":
             count = minimum(count, maximum(room, 0))
+            complete &= evaluate(part, {v: width - 1})
         else:
             return None
-    return whole, count
+    return Masked(whole, count, complete)
 
 
 def swizzle_span(tensor: pycute.Tensor) -> int:

@@ -18,7 +18,7 @@ from emit.isa.convert import convert, convert_pair
 from emit.isa.instruction import Instruction
 from emit.lang.addresses import is_vector, leaves, repeats
 from emit.lang.copying import copy
-from emit.lang.tensor import Tensor, registers
+from emit.lang.tensor import Tensor, temporary
 from emit.lang.trace import TraceError, tracer
 from pycute import Layout
 from pycute.expr import Expr, Int, Predicate
@@ -130,7 +130,7 @@ def compute(instruction: Instruction, *operands: Any, into: Tensor | None = None
     if into is None:
         shape = like.shape if like is not None else 1
         strides = iter(Layout(kept).stride)
-        into = registers(next(iter(instruction.operands.values())).dtype, Layout(shape, _nest(shape, strides)))
+        into = temporary(next(iter(instruction.operands.values())).dtype, Layout(shape, _nest(shape, strides)))
     elif pycute.size(pycute.filter(into.layout)) < pycute.size(kept):
         raise TraceError(f"{into} has fewer registers than there are values to put in them")
     repeat, i = repeats(pycute.size(kept))
@@ -159,7 +159,7 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     pair = convert_pair(dtype, x.dtype, sm)
     if pair is None or x.numel % 2 or not is_vector(x, Layout(x.numel), 2):
         return compute(convert(dtype, x.dtype, sm), x)
-    result = registers(dtype, x.shape)
+    result = temporary(dtype, x.shape)
     repeat, i = repeats(x.numel // 2)
     tracer().issue(pair, result.ref(2 * i), x.ref(2 * i), repeat=repeat)
     return result
@@ -176,7 +176,7 @@ def assign(dst: Tensor, value: Any) -> None:
             raise TraceError(f"{value} does not fit in one element")
     if dst.space != "registers":
         if not isinstance(value, Tensor) or value.numel < dst.numel:
-            value = compute(elementwise("move", dst.dtype), value, into=registers(dst.dtype, dst.shape))
+            value = compute(elementwise("move", dst.dtype), value, into=temporary(dst.dtype, dst.shape))
         copy(value, dst)
         return
     if isinstance(value, Tensor) and value.data is dst.data:
@@ -186,7 +186,7 @@ def assign(dst: Tensor, value: Any) -> None:
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Tensor:
     """A fragment with every element set to `value`: a number, an index, or a fragment of that shape or of size 1."""
-    fragment = registers(common_type([value]) if dtype is None else dtype, shape)
+    fragment = temporary(common_type([value]) if dtype is None else dtype, shape)
     assign(fragment, value)
     return fragment
 
@@ -197,6 +197,6 @@ def tabulate(shape: Any, element: Callable[[Int], Any], dtype: Any = None) -> Te
     value = element(i)
     if not isinstance(value, int | Expr | Predicate):
         raise TraceError(f"emit.tabulate needs integers or comparisons of them, not {value!r}")
-    fragment = registers(common_type([value]), shape)
+    fragment = temporary(common_type([value]), shape)
     tracer().issue(elementwise("move", fragment.dtype), fragment.ref(i), value, repeat=repeat)
     return fragment if dtype is None or dtypes.as_dtype(dtype) == fragment.dtype else fragment.astype(dtype)

@@ -18,14 +18,14 @@ from emit.lang.arithmetic import as_operand, check_shapes
 from emit.lang.copying import copy, in_order_of
 from emit.lang.integers import as_integer, cluster_blocks
 from emit.lang.tensor import Tensor, fragment_like
-from emit.lang.trace import TraceError, entry, tracer
+from emit.lang.trace import TraceError, tracer
 from pycute.expr import bounds
 
 
 def _place(tensor: Tensor, coord: Any, *spaces: str) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.space not in spaces:
         raise TraceError(f"expected a tensor in {' or '.join(spaces)} memory, and then a coordinate, not {tensor!r}")
-    coord = tensor._coordinate(coord)
+    coord = tensor._coordinate(coord, tensor.shape)
     return tensor[coord] if pycute.has_none(coord) else tensor._element(tensor.ref(coord).offset)
 
 
@@ -46,7 +46,7 @@ def _issue(instruction: Instruction, old: Tensor | None, place: Tensor, *values:
 
 def _update(op: str, tensor: Tensor, coord: Any, value: Any, where: Mask | None) -> Tensor:
     place = _place(tensor, coord, "global", "shared")
-    instruction = entry(memory.atomic, op, place.space, place.dtype)
+    instruction = memory.atomic(op, place.space, place.dtype)
     return _issue(instruction, fragment_like(place), place, value, where=where)  # type: ignore[no-any-return]
 
 
@@ -58,7 +58,7 @@ def atomic_add(tensor: Tensor, coord: Any, value: Any, *, where: Mask | None = N
     if not ordered:
         return _update("add", tensor, coord, value, where)
     place = _place(tensor, coord, "global")
-    instruction = entry(memory.atomic_add_acq_rel, place.dtype)
+    instruction = memory.atomic_add_acq_rel(place.dtype)
     return _issue(instruction, fragment_like(place), place, value, where=where)  # type: ignore[no-any-return]
 
 
@@ -82,20 +82,20 @@ atomic_exchange = _atomic("atomic_exchange", "exch", "Store `value`")
 def atomic_cas(tensor: Tensor, coord: Any, expected: Any, value: Any) -> Tensor:
     """Store `value` if `tensor[coord]` holds the bits of `expected`, in one step, and give what it held."""
     place = _place(tensor, coord, "global", "shared")
-    instruction = entry(memory.compare_and_swap, place.space, place.dtype)
+    instruction = memory.compare_and_swap(place.space, place.dtype)
     return _issue(instruction, fragment_like(place), place, expected, value)  # type: ignore[no-any-return]
 
 
 def load_acquire(tensor: Tensor, coord: Any) -> Tensor:
     """Read a flag in global memory, and see whatever came before the `store_release` that wrote it."""
     place = _place(tensor, coord, "global")
-    return _issue(entry(memory.load_acquire, place.dtype), fragment_like(place), place)  # type: ignore[no-any-return]
+    return _issue(memory.load_acquire(place.dtype), fragment_like(place), place)  # type: ignore[no-any-return]
 
 
 def store_release(tensor: Tensor, coord: Any, value: Any) -> None:
     """Write a flag in global memory, after all that this thread has written or has seen written."""
     place = _place(tensor, coord, "global")
-    _issue(entry(memory.store_release, place.dtype), None, place, value)
+    _issue(memory.store_release(place.dtype), None, place, value)
 
 
 def cluster_load(src: Tensor, rank: Any) -> Tensor:

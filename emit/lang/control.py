@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from math import gcd
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from emit import ir
-from emit.lang.frames import Snapshot
+from emit.lang.frames import Snapshot, starts_iterating
 from emit.lang.integers import as_condition, as_integer
 from emit.lang.tensor import Tensor
 from emit.lang.trace import TraceError, Tracer, tracer
 from pycute.expr import Int, Predicate, bounds, divisor_of, var, variables
 from pycute.predicate import TRUE
 
+_T = TypeVar("_T")
 
-def loop(*limits: Any, unroll: int | bool | None = None) -> Iterator[Int]:
+
+class RunTimeLoop(Generic[_T]):
+    """What `for` goes through, once, to trace the body of a loop."""
+
+    def __init__(self, passes: Callable[[], Iterator[_T]]) -> None:
+        self._passes = passes
+
+    def __iter__(self) -> Iterator[_T]:
+        if not starts_iterating(sys._getframe(1)):
+            raise TraceError(
+                "a run-time loop must follow `for ... in` directly: its body is traced once, so enumerate, zip or "
+                "list would see a single pass. Work out what they would give from the loop's index"
+            )
+        return self._passes()
+
+
+def loop(*limits: Any, unroll: int | bool | None = None) -> RunTimeLoop[Int]:
     """`for k in loop(stop)`, `loop(start, stop)` or `loop(start, stop, step)`: `range`, on the GPU.
 
     The step must be positive. `unroll` is how many passes the compiler should merge; with `True` it merges all, so the
@@ -23,8 +41,14 @@ def loop(*limits: Any, unroll: int | bool | None = None) -> Iterator[Int]:
     """
     if not 1 <= len(limits) <= 3:
         raise TraceError(f"emit.loop takes a stop, and optionally a start and a step, not {len(limits)} values")
-    state = tracer()
+    if unroll is not None and not (isinstance(unroll, int) and unroll >= 0):
+        raise TraceError(f"unroll is True or a number of passes, not {unroll!r}")
     given = [as_integer(limit) for limit in limits]
+    return RunTimeLoop(lambda: _counted(given, unroll))
+
+
+def _counted(given: list[Int], unroll: int | bool | None) -> Iterator[Int]:
+    state = tracer()
     start, stop, step = (0, given[0], 1) if len(given) == 1 else (*given, 1)[:3]
     if bounds(step)[0] < 0 or bounds(step)[1] == 0:
         raise TraceError(f"the step of an emit.loop must be positive, and {step} may not be")
@@ -45,10 +69,14 @@ def loop(*limits: Any, unroll: int | bool | None = None) -> Iterator[Int]:
     yield from _once(state, statement, index)
 
 
-def loop_while(condition: Callable[[], Any]) -> Iterator[None]:
+def loop_while(condition: Callable[[], Any]) -> RunTimeLoop[None]:
     """`for _ in loop_while(lambda: ...)`: repeat for as long as the condition, worked out anew each time, holds."""
     if not callable(condition):
         raise TraceError("emit.loop_while takes a function, so that it can test again: loop_while(lambda: ...)")
+    return RunTimeLoop(lambda: _conditional(condition))
+
+
+def _conditional(condition: Callable[[], Any]) -> Iterator[None]:
     state = tracer()
     statement = ir.While(state.line(), TRUE)
     state.add(statement)
@@ -64,9 +92,9 @@ def _once(state: Tracer, statement: ir.Statement, value: Any) -> Iterator[Any]:
     try:
         yield value
     except GeneratorExit:
-        # Python ignores whatever a closing generator raises, so the next statement raises this.
-        state.failure = TraceError("break and return cannot leave a run-time loop; use emit.loop_while or emit.when")
-        state.failure.place = f"{statement.line}: "  # type: ignore[attr-defined]
+        # Python ignores whatever a closing generator raises, so the end of the trace raises this.
+        message = "break and return cannot leave a run-time loop; use emit.loop_while or emit.when"
+        state.unfinished[statement] = TraceError(message, statement.line)
         raise
     _close(state, snapshots, "loop")
 
@@ -75,11 +103,12 @@ def _close(state: Tracer, snapshots: list[Snapshot], kind: str) -> None:
     state.line()
     state.leave()
     for snapshot in snapshots:
-        for name, old in snapshot.changed():
+        for name, old, number in snapshot.changed():
             if _in_scope(state, old):
                 raise TraceError(
                     f"the Python variable {name!r} changes inside a run-time {kind}, whose body is traced only once; "
-                    f"keep it in an emit.variable, or update a fragment in place ({name}[:] = ... or {name} += ...)"
+                    f"keep it in an emit.variable, or update a fragment in place ({name}[:] = ... or {name} += ...)",
+                    ir.Line(snapshot.frame.f_code.co_filename, number) if number else None,
                 )
 
 
@@ -90,20 +119,25 @@ def _in_scope(state: Tracer, value: Any) -> bool:
 
 class _Branch:
     def __init__(self, open_block: Callable[[Tracer], list[ir.Statement]]) -> None:
-        self.open_block = open_block
+        self.open_block, self.state = open_block, tracer()
+        self.line = self.state.line()
+        self.state.unfinished[self] = TraceError("this has no effect; write `with emit.when(...):`", self.line)
 
     def __enter__(self) -> None:
-        self.state = tracer()
+        self.state.unfinished.pop(self, None)
         self.state.enter(self.open_block(self.state))
         self.snapshots = [Snapshot(frame) for frame in self.state.frames()]
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if error is not None:
+            message = "an exception left this emit.when and was caught, which skips code for every thread"
+            self.state.unfinished[self] = TraceError(message, self.line)
             return
-        if self.snapshots[0].left_early():
+        if self.snapshots and self.snapshots[0].left_early():
             raise TraceError(
                 "return, break and continue cannot leave an emit.when, since they would skip the code that follows "
-                "for every thread; put that code under emit.otherwise()"
+                "for every thread; put that code under emit.otherwise()",
+                self.line,
             )
         _close(self.state, self.snapshots, "branch")
 
@@ -113,12 +147,14 @@ class _Branch:
 
 def when(condition: Predicate | Tensor | bool) -> _Branch:
     """`with when(condition):` runs its body on the threads for which the condition holds."""
+    caller = sys._getframe(1).f_code
 
     def open_block(state: Tracer) -> list[ir.Statement]:
         predicate = as_condition(condition)
         state.use(predicate)
         statement = ir.If(state.line(), predicate)
         state.add(statement)
+        state.memo[statement] = caller
         return statement.body
 
     return _Branch(open_block)
@@ -126,11 +162,15 @@ def when(condition: Predicate | Tensor | bool) -> _Branch:
 
 def otherwise() -> _Branch:
     """`with otherwise():` is the else of the `when` just before it."""
+    caller = sys._getframe(1).f_code
 
     def open_block(state: Tracer) -> list[ir.Statement]:
         last = state.blocks[-1][-1] if state.blocks[-1] else None
-        if not isinstance(last, ir.If) or last.otherwise:
+        if not isinstance(last, ir.If) or state.memo.pop(last, None) is not caller:
             raise TraceError("emit.otherwise() must come straight after a `with emit.when(...)` block")
+        inner = last.body[-1] if last.body else None
+        if isinstance(inner, ir.If) and inner.line == last.line and state.memo.get(inner) is caller:
+            raise TraceError("this would be the else of only the first of two conditions; join them with &")
         return last.otherwise
 
     return _Branch(open_block)

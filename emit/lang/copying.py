@@ -8,7 +8,7 @@ import pycute
 from emit.isa import memory
 from emit.isa.arithmetic import elementwise
 from emit.lang.addresses import Mask, contiguous_first, is_vector, repeats, split_mask, widest
-from emit.lang.tensor import Tensor, registers
+from emit.lang.tensor import Tensor, temporary
 from emit.lang.trace import TraceError, tracer
 from pycute import Layout, expr
 from pycute.predicate import TRUE
@@ -75,8 +75,8 @@ def copy_async(
     width = widest(order, max_bits // 8, src, dst)
     while width * itemsize >= 4 and state.program.target.sm >= 80:
         repeat, i = repeats(src.numel // width)
-        if masked := split_mask(where, order, width, i) if where else (TRUE, width):
-            nbytes = expr.where(masked[0], masked[1] * itemsize, 0)
+        if masked := split_mask(where, order, width, i):
+            nbytes = expr.where(masked.shared, masked.present * itemsize, 0)
             partial = expr.bounds(nbytes)[0] < width * itemsize
             # Only 16-byte copies can bypass L1.
             instruction = memory.cp_async(src.dtype, width, cache if width * itemsize == 16 else "always", partial)
@@ -115,7 +115,7 @@ def _same_size(a: Tensor, b: Tensor) -> int:
 
 def in_order_of(tensor: Tensor) -> Tensor:
     """New registers in which the tensor's vectors are vectors too."""
-    return registers(tensor.dtype, pycute.right_inverse(contiguous_first(tensor)))
+    return temporary(tensor.dtype, pycute.right_inverse(contiguous_first(tensor)))
 
 
 def _move(src: Tensor, dst: Tensor, where: Mask | None = None) -> None:
@@ -130,7 +130,7 @@ def _transfer(tensor: Tensor, fragment: Tensor, store: bool, where: Mask | None,
     width = widest(order, limit, tensor)
     while True:
         repeat, i = repeats(count // width)
-        if masked := split_mask(where, order, width, i) if where else (TRUE, width):
+        if masked := split_mask(where, order, width, i):
             break
         width //= 2
     if not is_vector(fragment, order, width):
@@ -146,13 +146,12 @@ def _transfer(tensor: Tensor, fragment: Tensor, store: bool, where: Mask | None,
         places = tensor.ref(index), fragment.ref(index)
         tracer().issue(instruction, *(places if store else reversed(places)), repeat=repeat, guard=guard)
 
-    whole, present = masked
-    issue(width, order(width * i), repeat, whole & (present >= width))
-    if where and expr.bounds(present)[0] < width:  # a vector may straddle the edge
+    issue(width, order(width * i), repeat, masked.shared & masked.complete)
+    if where and masked.complete is not TRUE:  # a vector may straddle the edge
         repeat, j = repeats(count)
         straddles = split_mask(where, order, width, j // width)
         assert straddles is not None
-        issue(1, order(j), repeat, TRUE & where(order(j)) & (straddles[1] < width))
+        issue(1, order(j), repeat, TRUE & where(order(j)) & ~straddles.complete)
 
 
 def _copy_matrices(src: Tensor, dst: Tensor, atom: Any) -> None:
@@ -168,7 +167,7 @@ def _copy_matrices(src: Tensor, dst: Tensor, atom: Any) -> None:
     if not is_vector(rows, Layout(rows.numel), row):
         raise TraceError(f"{atom.name} needs rows of 16 contiguous, aligned bytes, which {rows} does not give")
     direct = is_vector(fragment, Layout(fragment.numel), values, align=4 // src.dtype.itemsize)
-    held = fragment if direct else registers(src.dtype, fragment.numel)
+    held = fragment if direct else temporary(src.dtype, fragment.numel)
     if not direct and not loading:
         _move(fragment, held)
     repeat, i = repeats(rows.numel // row)

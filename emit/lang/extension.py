@@ -15,7 +15,7 @@ from emit import dtypes
 from emit.isa.instruction import C_TYPES, In, Instruction, Operand, Out
 from emit.lang.addresses import repeats
 from emit.lang.arithmetic import as_operand, broadcast, check_shapes, full
-from emit.lang.tensor import Tensor, registers
+from emit.lang.tensor import Tensor, temporary
 from emit.lang.trace import TraceError, tracer
 from emit.target import as_target
 
@@ -110,7 +110,7 @@ def _call(made: Instruction, name: str, values: tuple[Any, ...]) -> Any:
         if operand.access == "w":
             alike = [x for x in held if x.numel == count * operand.count]
             check_shapes(*alike)
-            results.append(registers(operand.dtype, alike[0].shape if alike else count * operand.count))
+            results.append(temporary(operand.dtype, alike[0].shape if alike else count * operand.count))
     repeat, i = repeats(count)
     pairs = zip((*results, *held), made.operands.values(), strict=True)
     tracer().issue(made, *(x.ref(o.count * i % pycute.size(x)) for x, o in pairs), repeat=repeat)

@@ -9,37 +9,51 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
+import operator
 import re
-from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
+
+import numpy as np
+
+from pycute.expr import Expr
 
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _TIDYING = ("POP_TOP", "POP_EXCEPT", "NOP", "NOT_TAKEN", "EXTENDED_ARG")
-_ACCESS = re.compile(r"(LOAD|STORE)_(?:FAST(?!_AND_CLEAR)|DEREF|CLOSURE)")
+_ACCESS = re.compile(r"(LOAD|STORE)_(?:FAST(?!_AND_CLEAR)|DEREF|CLOSURE|GLOBAL)")
+_MOST_PARTS, _DEEPEST = 1024, 3  # how much of a large or nested value is watched
 
 
 class Snapshot:
-    """A frame's variables, and what its lists, dicts and plain objects hold, on entry to a run-time block."""
+    """The variables that a frame can name, and what they hold, on entry to a run-time block."""
 
     def __init__(self, frame: FrameType) -> None:
         self.frame, self.entry = frame, frame.f_lasti
-        self.values = dict(frame.f_locals)
+        self.values = self._variables()
         self.contents = {name: _contents(value) for name, value in self.values.items()}
 
-    def changed(self) -> Iterator[tuple[str, Any]]:
-        """Each variable, with its old value, whose change inside the block the code that follows would see."""
-        now = self.frame.f_locals
+    def _variables(self) -> dict[str, Any]:
+        shared = self.frame.f_globals
+        named = {name: shared[name] for name in _global_names(self.frame.f_code) if name in shared}
+        return {**named, **self.frame.f_locals}
+
+    def changed(self) -> Iterator[tuple[str, Any, int | None]]:
+        """Each variable whose change inside the block later code would see, its old value, and the line if known."""
+        now, code = self._variables(), self.frame.f_code
         for name, old in self.values.items():
             new = now.get(name, old)
             if not _same(old, new):
-                if _is_read_next(self.frame, name):
-                    yield name, old
+                if name not in code.co_varnames + code.co_cellvars or _is_read_next(self.frame, name, self.values):
+                    stores = (s for s in _bytecode(code)[0] if s.offset > self.entry and "STORE" in _accesses(s, name))
+                    yield name, old, next((s.positions.lineno for s in stores if s.positions), None)
             elif before := self.contents[name]:
                 after = _contents(new)
                 if any(key not in after or not _same(value, after[key]) for key, value in before.items()):
-                    yield name, old
+                    yield name, old, None
 
     def left_early(self) -> bool:
         """Whether the `with` block that this frame is leaving ends in `return`, `break` or `continue`.
@@ -58,20 +72,51 @@ class Snapshot:
         return _continuation(code, index[swallowed.argval]) != _continuation(code, index[self.frame.f_lasti] + 1)
 
 
+def starts_iterating(frame: FrameType) -> bool:
+    """Whether the frame is opening a `for` or a `yield from`, rather than calling something that iterates."""
+    steps, index = _bytecode(frame.f_code)
+    return "_ITER" in steps[index[frame.f_lasti]].opname
+
+
 def _contents(value: Any) -> dict[Any, Any]:
-    if isinstance(value, list | set):
-        return {"length": len(value), **dict(enumerate(value))}
+    """What can change in a value without its being assigned, by path. A dict may gain keys, as a cache does."""
+    found: dict[Any, Any] = {}
+    pending: list[tuple[tuple[Any, ...], Any]] = [((), value)]
+    for path, container in pending:
+        for key, item in itertools.islice(_parts(container), _MOST_PARTS):
+            found[*path, key] = item
+            if len(path) < _DEEPEST and len(pending) < _MOST_PARTS:
+                pending.append(((*path, key), item))
+    return found
+
+
+def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, int | float | str | type | ModuleType | FunctionType | GeneratorType):
+        return ()
+    if isinstance(value, list | tuple | set | deque | bytearray):
+        return itertools.chain([("length", len(value))], enumerate(value))
     if isinstance(value, dict):
-        return dict(value)
-    if isinstance(value, type | ModuleType | FunctionType) or type(value).__module__.startswith(("pycute", "emit.")):
-        return {}
-    return dict(getattr(value, "__dict__", ()))
+        return ((id(key) if isinstance(key, Expr) else key, item) for key, item in value.items())
+    if isinstance(value, np.ndarray):
+        return [("bytes", value.flat[:_MOST_PARTS].tobytes())]
+    if isinstance(value, Iterator):
+        return [("position", repr(value) if isinstance(value, itertools.count) else operator.length_hint(value))]
+    if type(value).__module__.startswith(("pycute", "emit.", "sympy", "logging")):  # which fill caches as they go
+        return ()
+    return getattr(value, "__dict__", {}).items()
 
 
 def _same(a: Any, b: Any) -> bool:
     if type(a) is tuple and type(b) is tuple:
         return len(a) == len(b) and all(map(_same, a, b))
-    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str | bytes) and a == b)
+
+
+@functools.lru_cache(maxsize=256)
+def _global_names(code: CodeType) -> frozenset[str]:
+    """The globals that a function and those inside it name."""
+    inner = (_global_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return frozenset(step.argval for step in _bytecode(code)[0] if step.opname.endswith("_GLOBAL")).union(*inner)
 
 
 @functools.lru_cache(maxsize=256)
@@ -88,17 +133,19 @@ def _accesses(step: dis.Instruction, name: str) -> list[str]:
     return [kind for kind, touched in zip(kinds, names, strict=False) if touched == name]
 
 
-def _is_read_next(frame: FrameType, name: str) -> bool:
+def _is_read_next(frame: FrameType, name: str, earlier: dict[str, Any]) -> bool:
     """Whether some path from where the frame stands reads the variable before assigning it."""
     code = frame.f_code
-    steps, index = _bytecode(code)
-    if name in code.co_cellvars and sum(_accesses(step, name).count("STORE") for step in steps) <= 1:
-        if name in code.co_varnames or not any("STORE" in _accesses(s, name) for s in _ahead(frame, None)):
-            return True  # changed by a `nonlocal` elsewhere, which may as well read it
-    return any(_accesses(step, name)[:1] == ["LOAD"] for step in _ahead(frame, name)) if index else False
+    if name in code.co_cellvars and any(_is_closure_over(value, name) for value in earlier.values()):
+        return True  # by a function made before the block, whenever that is called
+    return any(_accesses(step, name)[:1] == ["LOAD"] for step in _ahead(frame, name))
 
 
-def _ahead(frame: FrameType, until_assigned: str | None) -> Iterator[dis.Instruction]:
+def _is_closure_over(value: Any, name: str) -> bool:
+    return isinstance(value, FunctionType) and name in value.__code__.co_freevars
+
+
+def _ahead(frame: FrameType, until_assigned: str) -> Iterator[dis.Instruction]:
     steps, index = _bytecode(frame.f_code)
     pending, seen = [index[frame.f_lasti]], set()
     while pending:
@@ -107,7 +154,7 @@ def _ahead(frame: FrameType, until_assigned: str | None) -> Iterator[dis.Instruc
             continue
         seen.add(i)
         yield (step := steps[i])
-        if step.opname in _ENDS or (until_assigned and "STORE" in _accesses(step, until_assigned)):
+        if step.opname in _ENDS or "STORE" in _accesses(step, until_assigned):
             continue
         if step.opcode in dis.hasjrel:
             pending.append(index[step.argval])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from math import prod
 from typing import Any
@@ -14,7 +15,8 @@ from emit.isa.warp import shuffle
 from emit.lang.tensor import Tensor, registers
 from emit.lang.trace import Named, TraceError, tracer
 from emit.target import MAX_GRID, Target
-from pycute.expr import Expr, Int, Predicate, bounds, divisor_of, var
+from pycute import idx2crd
+from pycute.expr import Expr, Int, Predicate, bounds, divisor_of, evaluate, provable, var
 from pycute.predicate import FALSE, TRUE
 
 
@@ -99,7 +101,9 @@ def warp_idx() -> Int:
         return number
     held = registers(dtypes.int32, 1)
     tracer().issue(shuffle("idx", dtypes.int32), held.ref(), number, 0)
-    return let(held, 0, int(number.hi), name="warp")
+    warp = let(held, 0, int(number.hi), name="warp")
+    tracer().definitions[warp] = number  # type: ignore[index]
+    return warp
 
 
 def let(value: Any, lo: int | None = None, hi: int | None = None, *, divisor: int = 1, name: str = "") -> Int:
@@ -126,7 +130,25 @@ def let(value: Any, lo: int | None = None, hi: int | None = None, *, divisor: in
     statement = ir.Let(state.line(), var(name, lo, hi, divisor), source)
     state.add(statement)
     state.define(statement.var, statement.line)
+    if not isinstance(source, ir.Ref):
+        state.definitions[statement.var] = source
     return statement.var
+
+
+def is_reached_by(thread: int) -> bool:
+    """Whether every branch around the statement being traced is known to let this thread of the block in."""
+    state = tracer()
+    place = zip("xyz", idx2crd(thread, state.program.block), strict=True)
+    values: dict[Any, Any] = {state.builtins.get(f"threadIdx.{axis}"): at for axis, at in place}
+    for unknown, definition in state.definitions.items():
+        values[unknown] = evaluate(definition, values)
+    for outer, inner in itertools.pairwise(state.blocks):
+        branch = outer[-1]
+        if not isinstance(branch, ir.If):
+            return False
+        if not provable(evaluate(branch.condition if inner is branch.body else ~branch.condition, values)):
+            return False
+    return True
 
 
 def as_integer(value: Any) -> Int:

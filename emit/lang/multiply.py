@@ -15,6 +15,7 @@ from emit.isa.instruction import Instruction, Operand
 from emit.isa.mma import for_atom
 from emit.lang.addresses import is_vector, repeats, swizzle_span, unswizzled
 from emit.lang.copying import copy
+from emit.lang.integers import block_threads
 from emit.lang.maths import bitcast
 from emit.lang.tensor import Tensor, fragment_like, registers
 from emit.lang.trace import TraceError, tracer
@@ -79,6 +80,8 @@ def mma(
     (_, m, n), (_, a_m, *a_k), (_, b_n, *b_k) = ([pycute.size(mode) for mode in unswizzled(x)] for x in (acc, a, b))
     if (m, n, a_k) != (a_m, b_n, b_k) or acc.space != "registers":
         raise TraceError(f"{a} times {b} does not fit the accumulator {acc}")
+    if tiled_mma.threads > block_threads():
+        raise TraceError(f"this MMA needs {tiled_mma.threads} threads, and the block has {block_threads()}")
     for x, kind in ((acc, atom.d_type), (a, atom.a_type), (b, atom.b_type)):
         # Tensor cores see bits, so an integer of the other sign passes, as it does in CuTe.
         wanted = _storage(kind)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from emit.lang.control import loop, when
+from emit.lang.control import RunTimeLoop, loop, when
 from emit.lang.copying import cp_async_commit, cp_async_wait
 from emit.lang.integers import as_integer
 from emit.lang.sync import MBarrier, mbarriers, syncthreads
@@ -46,7 +46,7 @@ class TmaPipeline:
         return step % self.stages
 
 
-def cp_async_pipeline(steps: Any, stages: int, load: Callable[[Int, Int], None]) -> Iterator[tuple[Int, Int]]:
+def cp_async_pipeline(steps: Any, stages: int, load: Callable[[Int, Int], None]) -> RunTimeLoop[tuple[Int, Int]]:
     """`for step, stage in cp_async_pipeline(...)`: a run-time loop whose body finds its step's data in that stage.
 
     `load(step, stage)` starts a step's `copy_async`s, and is called `stages - 1` steps ahead. The waits and barriers
@@ -54,8 +54,11 @@ def cp_async_pipeline(steps: Any, stages: int, load: Callable[[Int, Int], None])
     """
     if not isinstance(stages, int) or stages < 2:
         raise TraceError(f"a pipeline needs a constant number of stages, at least 2, not {stages!r}")
-    steps = as_integer(steps)
+    count = as_integer(steps)
+    return RunTimeLoop(lambda: _pipelined(count, stages, load))
 
+
+def _pipelined(steps: Int, stages: int, load: Callable[[Int, Int], None]) -> Iterator[tuple[Int, Int]]:
     def start(step: Int) -> None:
         if (step < steps) is not False:
             with when(step < steps):

@@ -12,7 +12,7 @@ from emit.isa import debug
 from emit.lang.arithmetic import as_fragment
 from emit.lang.integers import Variable
 from emit.lang.tensor import Tensor
-from emit.lang.trace import TraceError, entry, tracer
+from emit.lang.trace import TraceError, tracer
 from pycute.expr import Expr, Predicate
 
 _SPEC = r"(?P<style>[-+ #0]*[0-9]*(?:\.[0-9]+)?)(?:ll?)?(?P<letter>[diuxXceEfFgGs]?)"
@@ -49,7 +49,7 @@ def printf(text: str, *values: Any) -> None:
 
 
 def _issue(format: str, held: list[Tensor]) -> None:
-    tracer().issue(entry(debug.printf, format, tuple(x.dtype for x in held)), *(x.ref() for x in held))
+    tracer().issue(debug.printf(format, tuple(x.dtype for x in held)), *(x.ref() for x in held))
 
 
 def _fields(text: str) -> tuple[list[str], list[str]]:

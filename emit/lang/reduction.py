@@ -18,7 +18,7 @@ from emit.lang.copying import copy
 from emit.lang.integers import block_threads, thread_rank
 from emit.lang.maths import maximum, minimum
 from emit.lang.sync import barrier_sync, syncthreads
-from emit.lang.tensor import Tensor, registers, shared
+from emit.lang.tensor import Tensor, shared, temporary
 from emit.lang.trace import TraceError, tracer
 from emit.lang.warp import shuffle_xor
 from pycute import Layout, TiledCopy, TiledMMA
@@ -208,7 +208,7 @@ def _between_threads(x: Tensor, combine: Combine, digits: list[_Digit], barrier:
     with when(_number(in_warp) == 0):
         copy(distinct, mine[_number(far), None])
     meet()
-    result = registers(x.dtype, x.layout)
+    result = temporary(x.dtype, x.layout)
     lanes = in_warp[: len(far)]
     if partners > 4 and 2 ** len(lanes) == partners:  # Each lane fetches one, and they are shuffled together again.
         total = mine[_number(lanes), None].load()

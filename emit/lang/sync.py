@@ -7,7 +7,7 @@ from typing import Any
 from emit import dtypes
 from emit.isa import barriers, memory
 from emit.lang.control import when
-from emit.lang.integers import as_integer, block_threads, cluster_blocks, let, thread_rank
+from emit.lang.integers import as_integer, block_threads, cluster_blocks, is_reached_by, let, thread_rank
 from emit.lang.tensor import Tensor, registers, shared
 from emit.lang.trace import Named, TraceError, tracer
 from emit.target import MAX_REGISTERS, REGISTER_FILE
@@ -82,6 +82,15 @@ def set_max_registers(count: int) -> None:
         raise TraceError(f"whole warpgroups may ask for a multiple of 8 registers from 24 to 256, not {count}")
     at_launch = min(MAX_REGISTERS, REGISTER_FILE // (program.threads * program.min_blocks)) // 8 * 8
     state.issue(barriers.setmaxnreg(count, count >= at_launch))
+    # ptxas accepts a budget that can never be met, and the GPU then hangs.
+    groups, requests = range(program.threads // 128), state.memo.setdefault(set_max_registers, [])
+    requests.append((count, [group for group in groups if is_reached_by(128 * group)]))
+    if all(who for _, who in requests) and sorted(group for _, who in requests for group in who) == list(groups):
+        if (total := sum(each * len(who) for each, who in requests)) > at_launch * len(groups):
+            raise TraceError(
+                f"the warpgroups ask for {total} registers for each lane between them, "
+                f"and the launch gives them {at_launch * len(groups)}"
+            )
 
 
 def wait_for_earlier_grids() -> None:

@@ -11,7 +11,7 @@ from emit.dtypes import DType
 from emit.lang.trace import Named, TraceError, tracer
 from emit.target import MAX_REGISTERS
 from pycute import ComposedLayout, Layout
-from pycute.expr import Expr, Int, Undecided, bounds
+from pycute.expr import Expr, Int, Undecided, bounds, provable
 from pycute.layout import flat_modes
 
 
@@ -81,16 +81,19 @@ class Tensor(pycute.Tensor, Named):
         self._assign(value)
 
     def __getitem__(self, coord: Any) -> Tensor:
-        return super().__getitem__(self._coordinate(coord))  # type: ignore[no-any-return]
+        return super().__getitem__(self._coordinate(coord, self.shape))  # type: ignore[no-any-return]
 
     def __setitem__(self, coord: Any, value: Any) -> None:
-        super().__setitem__(self._coordinate(coord), value)
+        super().__setitem__(self._coordinate(coord, self.shape), value)
 
-    def _coordinate(self, coord: Any) -> Any:
+    def _coordinate(self, coord: Any, shape: Any) -> Any:
         from emit.lang.integers import let
 
         if isinstance(coord, tuple):
-            return tuple(map(self._coordinate, coord))
+            shapes = shape if isinstance(shape, tuple) and len(shape) == len(coord) else [None] * len(coord)
+            return tuple(map(self._coordinate, coord, shapes))
+        if isinstance(coord, int) and shape is not None and (coord < 0 or provable(coord >= pycute.size(shape))):
+            raise TraceError(f"the coordinate {coord} is outside the mode of shape {shape} in {self}")
         return let(coord) if isinstance(coord, Tensor) else coord
 
     def _element(self, address: Int) -> Tensor:
@@ -145,10 +148,17 @@ class Tensor(pycute.Tensor, Named):
 
 def registers(dtype: Any, layout: Any, *, name: str = "") -> Tensor:
     """A fragment: this thread's own registers, holding nothing yet. `layout` may be just a shape."""
-    state = tracer()
-    buffer = _buffer(name, "registers", dtype, layout, 16)
-    words = buffer.size * buffer.dtype.itemsize // 4
-    if words > 4 * MAX_REGISTERS:  # Smaller excesses are left to the compiler, since not all need be live at once.
+    return _declare(_buffer(name, "registers", dtype, layout, 16), MAX_REGISTERS)
+
+
+def temporary(dtype: Any, layout: Any) -> Tensor:
+    """Registers for a step of a calculation. They may pass a thread's limit, since not all need be live at once."""
+    return _declare(_buffer("", "registers", dtype, layout, 16), 4 * MAX_REGISTERS)
+
+
+def _declare(buffer: ir.Buffer, limit: int) -> Tensor:
+    state, words = tracer(), buffer.size * buffer.dtype.itemsize // 4
+    if words > limit:
         raise TraceError(f"a fragment of {buffer.layout} needs {words} registers, and a thread has {MAX_REGISTERS}")
     statement = ir.Declare(state.line(), buffer)
     state.add(statement)
@@ -158,7 +168,9 @@ def registers(dtype: Any, layout: Any, *, name: str = "") -> Tensor:
 
 def fragment_like(tensor: pycute.Tensor, dtype: Any = None) -> Tensor:
     """A fragment with a tensor's shape, and by default its type. The first mode is contiguous."""
-    return registers(tensor.dtype if dtype is None else dtype, tensor.shape)
+    if isinstance(pycute.size(tensor), Expr):
+        raise TraceError(f"the size of {tensor} is known only at run time; take a tile of it with local_tile first")
+    return temporary(tensor.dtype if dtype is None else dtype, tensor.shape)
 
 
 def shared(dtype: Any, layout: Any, *, reuse: Tensor | None = None, name: str = "") -> Tensor:

@@ -11,23 +11,29 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 import pycute
 from emit import ir
 from emit.isa.instruction import Instruction
 from emit.target import MAX_CLUSTER, MAX_THREADS, Target
-from pycute.expr import Expr, Predicate, Undecided, Var, variables
+from pycute.expr import Expr, Int, Predicate, Undecided, Var, variables
 
 MAX_STATEMENTS = 10**6
 
 _OUR_FILES = (os.path.dirname(__file__) + os.sep, os.path.dirname(pycute.__file__) + os.sep, contextlib.__file__)
+_TABLE = os.path.dirname(inspect.getfile(Instruction)) + os.sep
+_NOT_INTEGER = re.compile(r"unsupported operand .*'(Var|Sum|Call)'|not supported between .*'(Var|Sum|Call)'")
 _active: contextvars.ContextVar[Tracer] = contextvars.ContextVar("tracer")
 
 
 class TraceError(TypeError, ValueError):
     """A kernel asks for something that cannot be compiled. The message starts with the line that asked."""
+
+    def __init__(self, message: str, line: ir.Line | None = None) -> None:
+        super().__init__(message)
+        self.line = line  # if it is not where the error was raised
 
 
 class Named:
@@ -53,7 +59,8 @@ class Tracer:
         self.static: set[Var] = set()  # constant once loops are unrolled, and so fit to index registers
         self.finishers: list[Callable[[ir.Program], None]] = []
         self.memo: dict[object, Any] = {}
-        self.failure: TraceError | None = None  # found where Python would swallow it
+        self.unfinished: dict[object, TraceError] = {}  # for each block that is yet to open, or was left early
+        self.definitions: dict[Var, Int] = {}  # of the variables that merely name an integer
         self.statements = 0
 
     def frames(self) -> Iterator[FrameType]:
@@ -79,8 +86,6 @@ class Tracer:
         return ir.Line(innermost.f_code.co_filename, innermost.f_lineno)
 
     def add(self, statement: ir.Statement) -> None:
-        if self.failure:
-            raise self.failure
         self.statements += 1
         if self.statements > MAX_STATEMENTS:
             raise TraceError(
@@ -160,14 +165,6 @@ def tracer() -> Tracer:
         raise TraceError("this belongs inside a function decorated with @emit.kernel") from None
 
 
-def entry(make: Callable[..., Instruction], *parameters: Any) -> Instruction:
-    """An instruction of the table, whose refusal of the parameters is the kernel's mistake."""
-    try:
-        return make(*parameters)
-    except (TypeError, ValueError) as error:
-        raise TraceError(str(error)) from None
-
-
 def trace(
     function: Callable[..., Any],
     args: tuple[Any, ...],
@@ -189,14 +186,22 @@ def trace(
     token = _active.set(state)
     try:
         result = function(*_bind(state, args), **_bind(state, kwargs))
-        if state.failure or len(state.blocks) > 1:
-            raise state.failure or TraceError("the kernel returned from inside an emit.loop")
+        for unfinished in state.unfinished.values():
+            raise unfinished
+        if len(state.blocks) > 1:
+            raise TraceError("the kernel returned from inside an emit.loop", state.blocks[-2][-1].line)
+        if inspect.isgenerator(result) or inspect.iscoroutine(result):
+            result.close()
+            raise TraceError(f"{name} yields or awaits, so calling it runs none of it; a kernel is a plain function")
         if result is not None:
             raise TraceError(f"{name} returned a value; a kernel writes its results to its arguments")
         for finish in state.finishers:
             finish(program)
-    except (TraceError, Undecided) as error:
-        raise _locate(error) from None
+    except (TypeError, ValueError, Undecided) as error:
+        located = _locate(error, error.__traceback__)
+        if located is None:
+            raise
+        raise located from None
     finally:
         _active.reset(token)
     program.builtins = {name: builtin for name, builtin in state.builtins.items() if state.inputs.pop(builtin)}
@@ -240,13 +245,19 @@ def _bind(state: Tracer, value: Any) -> Any:
     return value
 
 
-def _locate(error: Exception) -> TraceError:
+def _locate(error: Exception, path: TracebackType | None) -> TraceError | None:
+    """The error, with the kernel's line in front, if it is the language's to explain."""
+    lines = [ir.Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(path)]
     message = str(error)
     if isinstance(error, Undecided):
         message += (
             ". Python's if, while, and, or, not, min, max and range act while tracing; on the GPU use emit.when, "
             "emit.loop_while, &, |, ~, emit.minimum, emit.maximum and emit.loop"
         )
-    places = [f"{frame.f_code.co_filename}:{number}: " for frame, number in traceback.walk_tb(error.__traceback__)]
-    place = next((place for place in reversed(places) if not place.startswith(_OUR_FILES)), "")
-    return TraceError(getattr(error, "place", place) + message).with_traceback(error.__traceback__)
+    elif _NOT_INTEGER.search(message):
+        message += ". An index takes only integers; for arithmetic in floats, use emit.full(1, index, emit.float32)"
+    elif not isinstance(error, TraceError) and not lines[-1].file.startswith(_TABLE):
+        return None
+    own = (line for line in reversed(lines) if not line.file.startswith((*_OUR_FILES, _TABLE)))
+    line = getattr(error, "line", None) or next(own, None)
+    return TraceError(f"{line}: {message}" if line else message, line).with_traceback(path)
