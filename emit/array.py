@@ -115,7 +115,7 @@ def describe(x: Any, stream: int) -> Array:
     elif kind == "interface":
         found = _from_interface(x)
     else:
-        given = "a pycute.Tensor, which only your own kernels take" if isinstance(x, Tensor) else type(x).__name__
+        given = "a pycute.Tensor, which only emit.copy and kernels take" if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"expected an array (numpy, PyTorch, CuPy, JAX or DLPack), but got {given}")
     if found.pointer % _part_size(found.dtype):
         if found.device is not None:

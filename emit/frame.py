@@ -59,7 +59,7 @@ class Frame:
         self._pointers: list[int] | None = None
         self._stream = 0
         self._cells: list[tuple[ctypes.c_uint64, int, int]] = []  # a parameter, its pointer's index, a byte offset
-        self._maps: list[tuple[ctypes.c_uint64, int, int, _TensorMap]] = []
+        self._maps: list[tuple[_TensorMap, int, int]] = []  # those that the driver has to encode
         self._scalars: list[tuple[Any, ctypes.c_uint64, int, Scalar]] = []
         self._storage: list[Any] = []
         self._configs: list[_Config] = []
@@ -84,11 +84,8 @@ class Frame:
             self._pointers = None  # until every one is in place
             for cell, index, offset in self._cells:
                 cell.value = pointers[index] + offset
-            for cell, index, offset, tensor_map in self._maps:
-                if cell.value != (address := pointers[index] + offset):
-                    cell.value = address
-                    if tensor_map.replace(tensor_map.place, cell):
-                        tensor_map.encode(cell)
+            if self._maps:
+                self._encode(pointers)
             self._pointers = pointers
         for pack, cell, slot, scalar in self._scalars:
             try:
@@ -105,6 +102,20 @@ class Frame:
             if status := self._launch_kernel(*call):
                 raise driver.failure(f"launching {self._names[self._calls.index(call)]}", status)
 
+    def _encode(self, pointers: list[int]) -> None:
+        """A map that is seen to start with its address becomes a plain cell from then on.
+
+        Storing a new address there is what `tensormap.replace` does on the device, and it is a microsecond quicker
+        than asking the driver.
+        """
+        for entry in list(self._maps):
+            tensor_map, index, offset = entry
+            tensor_map.encode(pointers[index] + offset)
+            first = ctypes.c_uint64.from_address(tensor_map.address)
+            if first.value == pointers[index] + offset:
+                self._cells.append((first, index, offset))
+                self._maps.remove(entry)
+
     def _add(self, plan: Plan, kernel: Launch) -> None:
         program, target = kernel.program, self._device.target
         binary = kernel.specialisation.binary(target)
@@ -118,14 +129,14 @@ class Frame:
 
     def _place(self, plan: Plan, kernel: Launch, parameter: ir.Parameter) -> int:
         """Where the driver will find this parameter. It is little-endian, so narrow ones may sit in a wide cell."""
-        cell = ctypes.c_uint64()
-        self._storage.append(cell)
         if isinstance(parameter, ir.TensorMap):
             tensor_map = _TensorMap(parameter, kernel)
             offset = evaluate(parameter.start.offset, kernel.integers)
-            self._maps.append((cell, *_locate(plan, kernel.values[parameter.start.buffer], offset), tensor_map))
+            self._maps.append((tensor_map, *_locate(plan, kernel.values[parameter.start.buffer], offset)))
+            self._storage.append(tensor_map)
             return tensor_map.address
-        value = kernel.values[parameter]
+        cell, value = ctypes.c_uint64(), kernel.values[parameter]
+        self._storage.append(cell)
         if isinstance(parameter, Var):
             cell.value = value
         elif isinstance(value, View):
@@ -141,7 +152,7 @@ class Frame:
 
 
 class _TensorMap:
-    """The driver's encoding of a tensor map. After the first call, only its address changes."""
+    """The driver's encoding of a tensor map."""
 
     def __init__(self, described: ir.TensorMap, kernel: Launch) -> None:
         self._described = described
@@ -150,11 +161,8 @@ class _TensorMap:
         )
         self._storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self.address = -(-ctypes.addressof(self._storage) // _MAP_BYTES) * _MAP_BYTES
-        self.place = ctypes.c_void_p.from_param(self.address)
-        self.replace: Any = _unencoded  # gives 0 once the address is replaced
 
-    def encode(self, cell: ctypes.c_uint64) -> None:
-        address, cell.value, self.replace = cell.value, 0, _unencoded  # so that a failure is not taken for success
+    def encode(self, address: int) -> None:
         api, described = driver.api(), self._described
         dtype = described.start.buffer.dtype
         pitches = [stride * dtype.itemsize for stride in self._strides[1:]]
@@ -184,7 +192,6 @@ class _TensorMap:
         except DriverError as error:
             raise driver.failure(f"encoding {facts}", error.code or 0) from None
         ctypes.memmove(self.address, encoded.getPtr(), _MAP_BYTES)
-        cell.value, self.replace = address, driver.entry_point("cuTensorMapReplaceAddress")
 
 
 def _locate(plan: Plan, view: View, offset: int = 0) -> tuple[int, int]:
@@ -198,7 +205,3 @@ def _store(cell: ctypes.c_uint64, value: np.generic) -> None:
 
 def _unpackable(*args: object) -> None:
     raise TypeError("struct has no code for this type")
-
-
-def _unencoded(*args: object) -> int:
-    return 1

@@ -34,6 +34,7 @@ allocations = {}  # address -> (memory, device)
 log = []  # (name, arguments), and ("launched", name, device, stream, dependent)
 failures = {}  # name -> the status that it is to give
 capturing = set()
+scramble = 0  # makes tensor maps as opaque as they are documented to be
 
 
 class Refusal(Exception):
@@ -307,13 +308,7 @@ def cuTensorMapEncodeTiled(out, kind, rank, address, shape, pitches, box, steps,
     shape, pitches, box = get(shape, c_uint64, rank), get(pitches, c_uint64, rank - 1), get(box, c_uint, rank)
     need(all(0 < size <= 2**32 for size in shape) and all(0 < size <= 256 for size in box))
     need(all(pitch % 16 == 0 and pitch < 2**40 for pitch in pitches))
-    (c_uint64 * 16).from_address(out)[:] = [address, *[0] * 14, digest(kind, shape, pitches, box, swizzle)]
-
-
-@entry("pp")
-def cuTensorMapReplaceAddress(tensor_map, address):
-    need(tensor_map % 64 == 0 and address % 16 == 0 and get(tensor_map, c_uint64, 16)[15])
-    put(tensor_map, address, c_uint64)
+    (c_uint64 * 16).from_address(out)[:] = [address ^ scramble, *[0] * 14, digest(kind, shape, pitches, box, swizzle)]
 
 
 @entry("pppp")
@@ -348,8 +343,11 @@ def cuLaunchKernelEx(config, function, table, extra):
             kind = 11 if parameter.tf32 else kinds.get(buffer.dtype.name, size // 2)
             shape = [evaluate(x, kernel.integers) for x in parameter.shape]
             pitches = [evaluate(x, kernel.integers) * size for x in parameter.strides[1:]]
-            need(words[15] == digest(kind, shape, pitches, parameter.box, (0, 32, 64, 128).index(parameter.swizzle)))
-            addresses[buffer] = words[0] - evaluate(offset, kernel.integers) * size
+            need(
+                place % 64 == 0
+                and words[15] == digest(kind, shape, pitches, parameter.box, (0, 32, 64, 128).index(parameter.swizzle))
+            )
+            addresses[buffer] = (words[0] ^ scramble) - evaluate(offset, kernel.integers) * size
         elif parameter.space == "global":
             addresses[parameter] = get(place, c_uint64, 1)[0]
         else:

@@ -113,3 +113,13 @@ def test_all_memory_and_events_are_given_back_even_after_a_failure(fake):
     while held()[0] - before[0] and time.monotonic() < deadline:
         time.sleep(0.01)
     assert held()[0] <= before[0] and not held()[1]
+
+
+@pytest.mark.parametrize(("scramble", "rows"), [(0, 8), (0xFF00, 16)])
+def test_a_tensor_map_is_patched_only_if_it_is_seen_to_start_with_its_address(fake, monkeypatch, scramble, rows):
+    monkeypatch.setattr(fake, "scramble", scramble)
+    b = emit.to_device(np.ones((16, 16), np.float16))
+    for i, a in enumerate([emit.to_device(np.full((rows, 16), i, np.float16)) for i in range(3)]):
+        fake.log.clear()
+        assert (emit.gemm(a, b).numpy() == 16 * i).all()
+    assert any(call[0] == "cuTensorMapEncodeTiled" for call in fake.log) == bool(scramble)
