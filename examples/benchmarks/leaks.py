@@ -31,10 +31,11 @@ rows = torch.ones(SIZES + 64, 256, dtype=torch.float16, device="cuda")
 b, host = torch.ones(256, 128, dtype=torch.float16, device="cuda"), np.ones((64, 64), np.float16)
 sizes, readings = itertools.cycle(range(1, SIZES + 1)), []
 for done in range(CALLS, ROUNDS * CALLS + 1, CALLS):
-    for _ in range(CALLS // 10):
-        m, k = next(sizes), random.choice((256, 99))
-        for start in random.sample(range(64), 8):
-            result = emit.gemm(rows[start : start + m, -k:], b[:k])
+    for _ in range(CALLS // 100):
+        for m in itertools.islice(sizes, 7):
+            k = 256 if m % 2 else 99  # The latter needs scratch.
+            for start in random.sample(range(64), 14):
+                result = emit.gemm(rows[start : start + m, -k:], b[:k])
         emit.gemm(host, host)
         emit.gemm(emit.to_device(host), emit.to_device(host))
     assert result.eq(k).all()
