@@ -38,7 +38,10 @@ def default_core(
     asynchronous = target.sm >= 80 and all(x.vector * x.dtype.itemsize >= 4 for x in (a, b))
     cores = []
     for tile, warp, pipelines in (large, small) if busy else (small,):
-        for nbytes, stages in pipelines if asynchronous else pipelines[-1:]:
+        # Two cases would spill: the deepest tile on Blackwell, and the widest warp beside tiles held in registers.
+        if not asynchronous and instruction != FMA and warp == (64, 64):
+            warp = 64, 32
+        for nbytes, stages in pipelines[-1 if not asynchronous else -2 if target.sm >= 100 else 0 :]:
             depth = min(nbytes // a.dtype.itemsize, 8 * instruction[2])
             cores.append(MmaCore((*tile, depth), (*warp, depth), instruction, stages=stages if asynchronous else 2))
     for core in cores[:-1]:

@@ -57,7 +57,7 @@ class Derivation:
         a, b = self.a, self.b
         held = self.steps if self.core.mainloop == "preload" else 2
         moving = held * (a.fragment_registers + b.fragment_registers) + a.fill_registers + b.fill_registers
-        return self.sum_registers + self.planes * moving + 24
+        return self.sum_registers + self.planes * moving + (24 if self.mma.atom.family == "fma" else 48)
 
     @property
     def shared_bytes(self) -> int:
@@ -97,8 +97,8 @@ def usual_instruction(dtype: DType, target: Target, math: str | None, sums: DTyp
         return (16, 8, 32) if sm >= 80 else (8, 8, 16) if sm >= 75 else FMA
     if dtype == dtypes.bfloat16:
         return (16, 8, 16) if sm >= 80 else FMA
-    # Ada's fp8 instruction keeps fewer bits of its sums than float32 has, so there fp8 goes through float16.
-    if dtype in dtypes.FLOAT8S and sm >= 100:
+    # Before sm_120 the fp8 instruction may be emulated, or keep fewer bits of its sums, so fp8 goes through float16.
+    if dtype in dtypes.FLOAT8S and sm >= 120:
         return 16, 8, 32
     return (16, 8, 16) if sm >= 80 else (16, 8, 8) if sm >= 75 else (8, 8, 4) if sm >= 70 else FMA
 
