@@ -24,6 +24,7 @@ from emit.errors import CompileError, DriverError, KernelFault
 from emit.jit import Kernel, kernel
 from emit.kernels.attention_plan import attention
 from emit.kernels.block_order import BlockSwizzle
+from emit.kernels.epilogue import gelu, gelu_tanh, relu, silu
 from emit.kernels.matmul import gemm, plan_gemm
 from emit.kernels.mma_core import MmaCore
 from emit.kernels.permute import copy
@@ -212,6 +213,8 @@ __all__ = [
     "fma",
     "fragment_like",
     "full",
+    "gelu",
+    "gelu_tanh",
     "gemm",
     "grid_dim",
     "inside",
@@ -245,6 +248,7 @@ __all__ = [
     "reduce",
     "registers",
     "release_later_grids",
+    "relu",
     "round_tf32",
     "rsqrt",
     "set_max_registers",
@@ -253,6 +257,7 @@ __all__ = [
     "shuffle_down",
     "shuffle_up",
     "shuffle_xor",
+    "silu",
     "simulated_gpu",
     "sin",
     "softmax",

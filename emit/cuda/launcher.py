@@ -24,7 +24,7 @@ static cudaError_t encode(CUtensorMap* map, CUtensorMapDataType type, const char
   const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
   CUresult result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(found)(
       map, type, shape.size(), const_cast<char*>(start), sizes, bytes, box.begin(), steps,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }"""
 

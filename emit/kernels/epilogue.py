@@ -18,14 +18,17 @@ Partition: TypeAlias = Callable[[Any], Any]
 
 
 def relu(x: Tensor) -> Tensor:
+    """`max(x, 0)`."""
     return lang.maximum(x, 0)  # type: ignore[no-any-return]
 
 
 def gelu(x: Tensor) -> Tensor:
+    """The exact GELU, through the error function."""
     return 0.5 * x * (1 + lang.erf(x * math.sqrt(0.5)))
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
+    """GELU's tanh approximation."""
     scale = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is the sigmoid of 2u
     return _times_sigmoid(x, lambda unit: x * (x * x * (unit * scale * 0.044715) + unit * scale))
 
@@ -37,6 +40,7 @@ def gelu_tanh_for_bfloat16(x: Tensor) -> Tensor:
 
 
 def silu(x: Tensor) -> Tensor:
+    """`x * sigmoid(x)`, several times faster than with `exp` and a division."""
     return _times_sigmoid(x, lambda unit: x * unit)
 
 

@@ -16,6 +16,8 @@ from emit.lang import Tensor
 from pycute import Layout, TiledMMA, ceil_div, gmma_atom, idx2crd, local_tile, size, tile_to_shape, wgmma_atom
 from pycute.expr import Int, provable
 
+WARMED_STEPS = 6  # of a block's first tile; more only delay its real loads
+
 
 class Schedule(NamedTuple):
     """The work of a launch. Tiles here are a whole cluster's."""
@@ -137,35 +139,34 @@ def _produce(terms: list[list[Any]], ring: Ring, tiles: Iterator[Work], config: 
         peers = cluster[1 - mode]
         return sum(1 << peers(i) for i in range(size(peers))) << cluster[mode](rank[mode]) if size(peers) > 1 else None
 
+    staged = ring.sA, ring.sB
+    counts = [ceil_div(operand.shape[0], extent) for operand, extent in zip(terms[0], config.tile, strict=True)]
     loaded = lang.variable()
     for work in tiles:
         # TMA fills rows past the end slowly, so a tile that only completes a cluster loads its neighbour's instead.
-        last = [ceil_div(operand.shape[0], extent) - 1 for operand, extent in zip(terms[0], config.tile, strict=True)]
-        tile = [lang.let(lang.minimum(at, end), 0) for at, end in zip(work[:2], last, strict=True)]
+        tile = [lang.let(lang.minimum(work[mode], counts[mode] - 1), 0, name=f"tile_{'mn'[mode]}") for mode in (0, 1)]
         batch = lang.let(work.batch)
-
-        def parts(term: list[Any], k: Int, stage: Int) -> Iterator[tuple[int, Any, Tensor]]:
-            for mode, staged in enumerate((ring.sA, ring.sB)):
-                yield mode, *part(mode, term[mode], staged[None, None, stage], (tile[mode], work.first + k, batch))
-
         with lang.when(loaded.get() == 0):
-            lang.comment("The kernel before this one may still be writing, but L2 is coherent, so it can be warmed.")
+            lang.comment("The kernel before may still be writing, but L2 is coherent, so it can be warmed already.")
             for mode in (0, 1):
-                blocks = config.cluster[1 - mode]
-                for turn in range(x.get("pf", 0)):
-                    k = lang.let(tile[1 - mode] // blocks + turn * (last[1 - mode] // blocks + 1), 0, 2**30)
-                    with lang.when(k < lang.minimum(work.steps, x.get("far", 99))):
-                        lang.tma_prefetch(*list(parts(terms[0], lang.let(k, hi=2**25), 0))[mode][1:])
+                # Blocks that will read the same rows take a K tile each: asking twice is slower than not asking.
+                k = tile[1 - mode] // config.cluster[1 - mode]
+                with lang.when(k < lang.minimum(work.steps, WARMED_STEPS)):
+                    at = tile[mode], work.first + k, batch
+                    lang.tma_prefetch(*part(mode, terms[0][mode], staged[mode][None, None, 0], at))
             lang.wait_for_earlier_grids()
-            lang.release_later_grids()
+            if not x.get("late"):
+                lang.release_later_grids()
         for term in terms:
             start = loaded.advance(work.steps)
             for k in lang.loop(work.steps, unroll=1):
                 stage, full = ring.pipeline.acquire(start + k, config.stage_bytes)
-                for mode, source, staged in parts(term, k, stage):
-                    lang.tma_load(
-                        source, staged, full, multicast=receivers(mode), policy=x.get("pa" if mode == 0 else "pb")
-                    )
+                for mode in (0, 1):
+                    at = tile[mode], work.first + k, batch
+                    source, landing = part(mode, term[mode], staged[mode][None, None, stage], at)
+                    lang.tma_load(source, landing, full, multicast=receivers(mode))
+    if x.get("late"):
+        lang.release_later_grids()
     if size(cluster) > 1:
         lang.comment("The other blocks' consumers arrive on this block's barriers, so it must outlast them.")
         end = loaded.get()
@@ -186,7 +187,6 @@ def _consume(
     warpgroup = mma.get_slice(writer.warp // 4 * 128)
     tA, tB = warpgroup.partition_A(ring.sA), warpgroup.partition_B(ring.sB)
     promote = ring.sA.dtype in dtypes.FLOAT8S
-    eager = dict(config.x).get("w0")
     peer = lang.thread_idx.x % 128
 
     def release(step: Int, condition: Any = True) -> None:
@@ -198,12 +198,8 @@ def _consume(
         lang.wgmma_fence()
         lang.mma(mma, acc, tA[None, None, None, stage], tB[None, None, None, stage], accumulate=k > 0, negate=negate)
         lang.wgmma_commit()
-        if eager:
-            lang.wgmma_wait(0)
-            release(step)
-        else:
-            lang.wgmma_wait(1)
-            release(step - 1, k > 0)
+        lang.wgmma_wait(1)
+        release(step - 1, k > 0)
 
     def multiply_and_promote(acc: Tensor, step: Int, k: Int, negate: bool) -> None:
         """fp8 tensor cores keep about 14 bits of a sum, so each stage's sum is added in float32 outside them."""
@@ -241,7 +237,7 @@ def _consume(
         for term, negate in enumerate(negated):
             for k in lang.loop(term * work.steps if term else early, (term + 1) * work.steps, unroll=1):
                 advance(acc, start + k, k, negate)
-        if not promote and not eager:
+        if not promote:
             lang.wgmma_wait(0)
             release(start + len(negated) * work.steps - 1)
         writer.write(acc, fetched, tile)

@@ -8,10 +8,10 @@ from emit.kernels.block_order import BlockSwizzle
 
 TILE_K_BYTES = 128  # one row of the widest swizzle
 SLOT_BYTES = 2048  # a warp stages its results 16 rows of 128 bytes at a time
-SPARE_REGISTERS = 40  # what a consumer needs beside its sums and the results that it holds
+SPARE_REGISTERS = 48  # what a consumer needs beside its sums and the results that it holds
 
 # By the number of consumer warpgroups: registers for each thread of the producer, and of a consumer.
-REGISTERS = {2: (40, 232), 3: (32, 160)}
+REGISTERS = {2: (24, 240), 3: (32, 160)}
 UNSHARED = {1: 255, 2: 168, 3: 128}
 
 
@@ -34,9 +34,7 @@ class HopperConfig:
     @property
     def shares_registers(self) -> bool:
         """Whether the consumers need the producer's registers, which pass only between whole warpgroups."""
-        return (
-            self.warpgroups > 1 and self.sums > (64 if self.warpgroups == 2 else 32) or bool(dict(self.x).get("heavy"))
-        )
+        return self.sums > {1: 256, 2: 48, 3: 32}[self.warpgroups]
 
     @property
     def registers(self) -> tuple[int, int]:
@@ -67,4 +65,4 @@ class HopperConfig:
 
     def most_stages(self, shared_bytes: int) -> int:
         barriers = 16
-        return (shared_bytes - 4 * self.warpgroups * self.slots * SLOT_BYTES) // (self.stage_bytes + barriers)
+        return min(32, (shared_bytes - 4 * self.warpgroups * self.slots * SLOT_BYTES) // (self.stage_bytes + barriers))

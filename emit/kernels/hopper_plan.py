@@ -9,6 +9,7 @@ from emit import dtypes
 from emit.kernels.block_order import BlockSwizzle
 from emit.kernels.epilogue import Epilogue
 from emit.kernels.hopper import Schedule, hopper_gemm
+from emit.kernels.hopper_choice import choose
 from emit.kernels.hopper_config import TILE_K_BYTES, UNSHARED, HopperConfig
 from emit.kernels.hopper_store import ROWS, pieces
 from emit.kernels.mma_core import MmaCore
@@ -29,8 +30,10 @@ def serves(problem: Problem, target: Target) -> bool:
     return typed and target.supports("sm_90a") and max(problem.sizes) <= NARROW
 
 
-def plan(builder: Builder, problem: Problem, config: HopperConfig) -> None:
+def plan(builder: Builder, problem: Problem, config: HopperConfig | None = None) -> None:
     problem = problem._replace(a=for_tma(builder, problem.a), b=for_tma(builder, problem.b))
+    config = config or choose(problem, builder.sms)
+    check(config, problem, builder.target)
     m, n, k, batches = problem.sizes
     k_tiles = ceil_div(k * problem.a.itemsize, TILE_K_BYTES)
     builder.config = config = replace(config, splits=ceil_div(k_tiles, ceil_div(k_tiles, config.splits)))
@@ -129,7 +132,7 @@ def _launch(builder: Builder, problem: Problem, config: HopperConfig, k_tiles: i
 
     # What the kernel does not depend on is left out, so that it is compiled once.
     order = config.block_order or BlockSwizzle("column", 8)
-    stages = config.stages or min(32, config.most_stages(builder.target.shared_bytes))
+    stages = config.stages or config.most_stages(builder.target.shared_bytes)
     compiled = replace(config, stages=stages, splits=1, swap=False, overlap=True, block_order=order)
     schedule = Schedule(
         tiles_m, tiles_n, count if d.shape[2] > 1 else None, config.splits if config.splits > 1 else None

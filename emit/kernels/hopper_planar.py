@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from emit.kernels import hopper_plan
 from emit.kernels.epilogue import Epilogue
-from emit.kernels.hopper_choice import choose
 from emit.kernels.problem import Problem
 from emit.plan import Builder
 from emit.view import View
@@ -30,4 +29,4 @@ def plan(
     real = Problem(a[0], b[0], d[0], epilogues[0], math, (a[1], b[1]), (False, conjugate[0] == conjugate[1]))
     imaginary = Problem(a[0], b[1], d[1], epilogues[1], math, (a[1], b[0]), (conjugate[1], conjugate[0]))
     for problem in (real, imaginary):
-        hopper_plan.plan(builder, problem, choose(problem, builder.sms))
+        hopper_plan.plan(builder, problem)

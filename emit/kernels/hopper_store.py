@@ -144,7 +144,7 @@ class ResultWriter:
             lang.fence_proxy_async()
             lang.syncwarp()
             with lang.when(self.leader):
-                lang.tma_store(slot, self._cut(tile, piece, self.mD), policy=dict(self.config.x).get("pd"))
+                lang.tma_store(slot, self._cut(tile, piece, self.mD))
                 lang.tma_commit()
         else:
             lang.syncwarp()

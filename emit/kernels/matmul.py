@@ -13,7 +13,6 @@ from emit import dtypes
 from emit.dtypes import DType
 from emit.kernels import hopper_plan, tuned
 from emit.kernels.epilogue import ACTIVATIONS, Epilogue, gelu_tanh_for_bfloat16
-from emit.kernels.hopper_choice import choose
 from emit.kernels.hopper_config import HopperConfig
 from emit.kernels.permute import plan_copy
 from emit.kernels.problem import Problem
@@ -235,10 +234,8 @@ def plan_problem(builder: Builder, problem: Problem, config: Any) -> None:
             f'the TMA mainloop needs sm_90a and 8- or 16-bit inputs, or float32 with math="tf32"; '
             f"this is {problem.a.dtype} on {builder.target}"
         )
-    chosen = config or choose(problem, builder.sms)
-    chosen = chosen if isinstance(chosen, HopperConfig) else hopper_plan.from_mma_core(chosen, problem)
-    hopper_plan.check(chosen, problem, builder.target)
-    hopper_plan.plan(builder, problem, chosen)
+    own = config is None or isinstance(config, HopperConfig)
+    hopper_plan.plan(builder, problem, config if own else hopper_plan.from_mma_core(config, problem))
     builder.config = config or builder.config
 
 

@@ -1,0 +1,158 @@
+"""Every configuration that the model may pick is exact, passes the simulator's checks, and compiles cleanly.
+
+`make test` takes a seeded sample; `make test-variants` sets ALL_VARIANTS and takes them all.
+"""
+
+import os
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import emit
+from emit.kernels.hopper_choice import family
+from emit.kernels.hopper_config import HopperConfig
+from emit.view import View
+
+TYPES = {"bfloat16": "bfloat16", "int8": "int32", "float8_e4m3fn": "bfloat16", "float32": "float32"}
+
+
+def variants():
+    """Each configuration of each type's family, with drawn majorness and K splits."""
+    draw = random.Random(0)
+    found = []
+    for dtype in TYPES:
+        for swap in (False, True):
+            for config in family(emit.dtypes.as_dtype(dtype), swap, not swap):
+                if not swap or config.tile[1] <= 128:
+                    majors = draw.choice(["KK", "KK", "KN", "MK", "MN"]) if dtype == "bfloat16" else "KK"
+                    found.append((dtype, majors, replace(config, splits=draw.choice([1, 1, 1, 2]))))
+    return found if os.environ.get("ALL_VARIANTS") else draw.sample(found, 10)
+
+
+def label(value):
+    if isinstance(value, HopperConfig):
+        return "{}x{}-c{}{}-s{}-k{}{}".format(
+            *value.tile, *value.cluster, value.stages, value.splits, "-swap" * value.swap
+        )
+
+
+def slow_paths(plan):
+    lines = [line for kernel in plan.kernels for line in kernel.log.splitlines()]
+    return [line for line in lines if "(C75" in line or ("spill" in line and " 0 bytes spill stores" not in line)]
+
+
+def operands(dtype, majors, m, n, k):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-2, 3, shape).astype(emit.dtypes.as_dtype(dtype)) for shape in ((m, k), (k, n)))
+    return np.asarray(a, order="C" if majors[0] == "K" else "F"), np.asarray(b, order="F" if majors[1] == "K" else "C")
+
+
+def check_exact(a, b, backend, **options):
+    d = emit.gemm(a, b, backend=backend, **options)
+    np.testing.assert_array_equal(d, (a.astype(np.float32) @ b.astype(np.float32)).astype(d.dtype))
+
+
+@pytest.mark.parametrize(("dtype", "majors", "config"), variants(), ids=label)
+def test_variant(dtype, majors, config, backend):
+    # One cluster takes two ragged tiles, so the second is multiplied while the first is stored.
+    rows, columns = (config.tile[mode] * config.cluster[mode] for mode in (0, 1))
+    sizes = (rows + 8, columns)[:: -1 if config.swap else 1]
+    a, b = operands(dtype, majors, *sizes, (512 * config.splits + 16) // emit.dtypes.as_dtype(dtype).itemsize)
+    options = {"config": config, "math": "tf32" if dtype == "float32" else None}
+    with emit.simulated_gpu(sms=config.cluster[0] * config.cluster[1]):
+        check_exact(a, b, backend, **options)
+        assert not slow_paths(emit.plan_gemm(a, b, **options))
+
+
+def matrix(dtype, *shape):
+    return View(0, emit.dtypes.as_dtype(dtype), shape, (shape[-1], 1)[-len(shape) :])
+
+
+HEADLINE = {
+    "plain": ("bfloat16", (4096, 4096, 4096), {}),
+    "one wave": ("float16", (2048, 2048, 2048), {}),
+    "skinny": ("bfloat16", (16, 14336, 4096), {}),
+    "split": ("bfloat16", (512, 512, 32768), {}),
+    "unaligned": ("bfloat16", (4097, 4097, 4097), {}),
+    "int8": ("int8", (4096, 4096, 4096), {}),
+    "fp8": ("float8_e4m3fn", (4096, 4096, 4096), {"scale_a": 0.5}),
+    "tf32": ("float32", (4096, 4096, 4096), {"math": "tf32"}),
+    "bias and GELU": ("bfloat16", (4096, 4096, 4096), {"c": matrix("bfloat16", 4096), "epilogue": "gelu_tanh"}),
+    "gated": (
+        "bfloat16",
+        (4096, 4096, 4096),
+        {"epilogue": lambda x, g: emit.silu(x) * g, "epilogue_args": (matrix("bfloat16", 4096, 4096),)},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HEADLINE)
+def test_benchmarked_kernels_compile_cleanly(name):
+    dtype, (m, n, k), options = HEADLINE[name]
+    assert not slow_paths(emit.plan_gemm(matrix(dtype, m, k), matrix(dtype, n, k).T, arch="sm_90a", **options))
+
+
+def test_the_check_for_slow_paths_can_fail():
+    def chatty(x):
+        emit.printf("{}", x[0])
+        return x
+
+    a = matrix("bfloat16", 4096, 4096)
+    assert "(C7510" in slow_paths(emit.plan_gemm(a, a.T, epilogue=chatty, arch="sm_90a"))[0]
+
+
+@pytest.mark.parametrize("columns", [300, 301, 302], ids=["8-byte rows", "2-byte rows", "4-byte rows"])
+@pytest.mark.parametrize("slots", [0, 1, 3])
+def test_rows_that_tma_cannot_store(columns, slots, backend):
+    a, b = operands("bfloat16", "KK", 150, columns, 264)
+    with emit.simulated_gpu(sms=2):
+        check_exact(a, b, backend, config=HopperConfig((128, 208), slots=slots))
+
+
+@pytest.mark.parametrize("cluster", [(2, 2), (4, 1), (1, 4)], ids=str)
+@pytest.mark.parametrize("majors", ["KK", "MN"])
+def test_mma_core_names_the_same_kernel(cluster, majors, backend):
+    core = emit.MmaCore(
+        (64, 64, 64), mainloop="tma", stages=3, cluster=cluster, block_order=emit.BlockSwizzle("row", 2)
+    )
+    a, b = operands("float16", majors, 136, 200, 264)
+    with emit.simulated_gpu(sms=4):
+        check_exact(a, b, backend, config=core)
+        assert emit.plan_gemm(a, b, config=core).config == core
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ({"tile": (96, 64, 64)}, "do not divide a 96-row block tile"),
+        ({"tile": (64, 64, 32)}, "64 float16 deep, not 32"),
+        ({"tile": (64, 60, 64)}, "no float16 instruction with 60 columns"),
+        ({"tile": (256, 256, 64)}, "do not fit its registers"),
+        ({"tile": (128, 256, 64), "stages": 5}, "4 of a 128x256 tile fit"),
+        ({"tile": (64, 64, 64), "accumulator": "float16"}, "adds in float32"),
+    ],
+)
+def test_impossible_configurations_are_refused_with_the_reason(choices, message):
+    a = matrix("float16", 256, 256)
+    with pytest.raises(ValueError, match=message):
+        emit.plan_gemm(a, a, config=emit.MmaCore(**choices, mainloop="tma"), arch="sm_90a")
+
+
+def test_a_new_size_does_not_recompile():
+    config = HopperConfig((128, 128))
+    plans = [
+        emit.plan_gemm(matrix("float16", m, k), matrix("float16", k, 256), config=config, arch="sm_90a")
+        for m, k in [(128, 64), (777, 4008), (5, 8)]
+    ]
+    assert len({plan.kernels[0].source for plan in plans}) == 1
+
+
+def test_the_model_always_offers_something_that_can_be_built():
+    draw = random.Random(1)
+    for _ in range(25):
+        m, n, k = (draw.choice([1, 7, 33, 65, 129, 200, 255, 257, 5000]) for _ in range(3))
+        with emit.simulated_gpu(sms=draw.choice([1, 2, 114, 132])):
+            dtype = draw.choice(["float16", "int8", "float8_e5m2"])
+            assert emit.plan_gemm(matrix(dtype, m, k), matrix(dtype, k, n), arch="sm_90a").config.tile
