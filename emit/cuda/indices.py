@@ -15,9 +15,9 @@ ATOM, PREFIX, PRODUCT, SUM, BITS, COMPARISON, BOTH, EITHER, LOOSE = range(9)
 _FLOOR_DIVIDE = """template <class T> __device__ __forceinline__ T floor_div(T a, T b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }"""
-_FLOOR_MODULO = (
-    "template <class T> __device__ __forceinline__ T floor_mod(T a, T b) { return a - b * floor_div(a, b); }"
-)
+_FLOOR_MODULO = """template <class T> __device__ __forceinline__ T floor_mod(T a, T b) {
+  return a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
+}"""
 
 
 class Text(NamedTuple):
@@ -50,6 +50,8 @@ class IndexPrinter:
     def definition(self, x: Int) -> Text:
         """The integer spelt out, even if it has a name."""
         if isinstance(x, int):
+            if x in (-(2**31), -(2**63)):  # C has no literal for these: it would negate a wider one
+                return Text(f"({self.definition(x + 1).code} - 1)", ATOM, not fits_int32(x))
             code = str(x) if fits_int32(x) else f"{x}LL" if x < 2**63 else f"{x}ULL"
             return Text(code, PREFIX if x < 0 else ATOM, not fits_int32(x))
         if isinstance(x, Var):
@@ -129,7 +131,7 @@ class IndexPrinter:
                     return Text(f"{(a.widened() if wide else a).within(PREFIX)} {right}", BITS, wide)
             if plain:
                 return Text(f"{a.within(PRODUCT)} {x.op[0]} {b.within(PREFIX)}", PRODUCT, wide)
-            self.support.update(dict.fromkeys((_FLOOR_DIVIDE, _FLOOR_MODULO)[: 1 + (x.op == "%")]))
+            self.support[_FLOOR_MODULO if x.op == "%" else _FLOOR_DIVIDE] = None
         function = {"//": "floor_div", "%": "floor_mod", "min": "min", "max": "max"}.get(x.op)
         if function:
             a, b = (a.widened(), b.widened()) if wide else (a, b)

@@ -1,12 +1,35 @@
-"""Finds the nameless temporaries that can be written inside the one expression that reads them."""
+"""Finds what need not be declared: integers that nothing uses, and temporaries that fit inside their one reader."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from emit import ir
-from pycute.expr import evaluate
+from pycute.expr import Var, evaluate, variables
+
+
+def needed_integers(program: ir.Program) -> set[Var]:
+    """The variables that something other than an unused `Let` reads."""
+    statements = list(ir.walk(program.body))
+    # A while's condition comes after its head, so going backwards would meet it too late.
+    needed = {unknown for s in statements if isinstance(s, ir.While) for unknown in variables(s.condition)}
+    for statement in reversed(statements):
+        values: tuple[Any, ...] = ()
+        match statement:
+            case ir.Op():
+                values = (*statement.arguments, statement.guard)
+            case ir.Let() if statement.var in needed:
+                values = (statement.value,)
+            case ir.Loop():
+                values = statement.start, statement.stop, statement.step
+            case ir.If():
+                values = (statement.condition,)
+        for value in values:
+            place = value.start if isinstance(value, ir.Matrix) else value
+            needed |= variables(place.offset if isinstance(place, ir.Ref) else place)
+    return needed
 
 
 def register_uses(op: ir.Op) -> Iterator[tuple[ir.Ref, str, int]]:

@@ -14,7 +14,7 @@ from emit import dtypes, ir
 from emit.cuda import wrappers
 from emit.cuda.indices import ATOM, LOOSE, PREFIX, PRODUCT, SUM, IndexPrinter, Text
 from emit.cuda.names import Names, comment_lines
-from emit.cuda.nesting import nested_temporaries
+from emit.cuda.nesting import needed_integers, nested_temporaries
 from emit.dtypes import DType
 from emit.isa.instruction import C_TYPES, Operand
 from pycute.expr import Call, Expr, Int, Predicate, Sum, Var, evaluate
@@ -38,6 +38,7 @@ class _Printer:
         self.support: dict[str, None] = {}
         self.indices = IndexPrinter(self.names, self.support)
         self.nested = nested_temporaries(program)
+        self.needed = needed_integers(program)
         self.lines: list[str] = []
         self.depth = 1
 
@@ -125,7 +126,9 @@ class _Printer:
                 target = statement.arguments[0] if statement.arguments else None
                 if isinstance(target, ir.Ref) and self.nested.get(target.buffer) is statement:
                     continue
-                assigns = statement.instruction.expression or statement.instruction.statement.startswith("$dst = $")
+                assigns = statement.instruction.expression or statement.instruction.statement.startswith(
+                    ("$dst = $", "$d = ")
+                )
                 if assigns and isinstance(target, ir.Ref) and target.buffer in waiting and target.buffer.size == 1:
                     if statement.guard is None and statement.repeat is None:
                         waiting.remove(target.buffer)
@@ -150,7 +153,7 @@ class _Printer:
             case ir.Comment(text=text):
                 for line in comment_lines(text):
                     self.line(line)
-            case ir.Let(var=unknown, value=value):
+            case ir.Let(var=unknown, value=value) if unknown in self.needed:
                 self.hoist(value)
                 code = self.element(value) if isinstance(value, ir.Ref) else self.indices.integer(value).code
                 stem = unknown.name or (f"{value.buffer.name}_now" if isinstance(value, ir.Ref) else "index")

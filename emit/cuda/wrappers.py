@@ -16,7 +16,7 @@ TENSOR_MAP = "struct alignas(64) TensorMap { unsigned long long opaque[16]; };"
 SHARED_ADDRESS = (
     "__device__ __forceinline__ unsigned shared_address(const void* p) { return __cvta_generic_to_shared(p); }"
 )
-DESCRIPTOR = """// A wgmma operand: the matrix that starts `chunks` times 16 bytes into `buffer`, laid out as `fields` say.
+DESCRIPTOR = """// A wgmma operand: the matrix `chunks` times 16 bytes into `buffer`, laid out as `fields` say.
 __device__ __forceinline__ unsigned long long descriptor(const void* buffer, int chunks, unsigned long long fields) {
   const unsigned low = (shared_address(buffer) & 0x3FFFF) / 16 + (unsigned)fields + chunks;
   return (fields & 0xFFFFFFFF00000000) | low;

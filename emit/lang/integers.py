@@ -16,7 +16,7 @@ from emit.lang.tensor import Tensor, registers
 from emit.lang.trace import Named, TraceError, tracer
 from emit.target import MAX_GRID, Target
 from pycute import idx2crd
-from pycute.expr import Expr, Int, Predicate, bounds, divisor_of, evaluate, provable, var
+from pycute.expr import Expr, Int, Predicate, Var, bounds, divisor_of, evaluate, provable, var
 from pycute.predicate import FALSE, TRUE
 
 
@@ -127,6 +127,10 @@ def let(value: Any, lo: int | None = None, hi: int | None = None, *, divisor: in
         known, divisor = bounds(source), int(np.lcm(divisor, divisor_of(source)))
     state.use(source)
     lo, hi = (known[0] if lo is None else max(lo, known[0])), (known[1] if hi is None else min(hi, known[1]))
+    if isinstance(source, Var) and (lo, hi, divisor) == (source.lo, source.hi, source.divisor):
+        return source
+    if lo > hi:
+        raise TraceError(f"{value} lies in {known[0]}..{known[1]}, so the promise of {lo}..{hi} cannot be kept")
     statement = ir.Let(state.line(), var(name, lo, hi, divisor), source)
     state.add(statement)
     state.define(statement.var, statement.line)

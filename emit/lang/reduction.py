@@ -65,6 +65,7 @@ def reduce(
     if scope not in ("values", "threads", "both"):
         raise TraceError(f'scope is "values", "threads" or "both", not {scope!r}')
     combine, x, dtype = _prepare(x, op)
+    given = x.data
     tile, threads, values = _ownership(over) if over is not None else ((), None, None)
     leading = int(values is not None)
     if over is not None and x.numel == 1:  # already reduced within the thread
@@ -79,7 +80,7 @@ def reduce(
         x = _within_thread(x, combine, along, None if values is None else (values, tile))
     if scope != "values" and threads is not None:
         x = _between_threads(x, combine, _digits(threads.shape, threads, tile, along), barrier)
-    return x if x.dtype == dtype else x.astype(dtype)
+    return x if x.dtype == dtype and x.data is not given else x.astype(dtype)
 
 
 def warp_reduce(x: Any, op: str | Combine = "sum", *, lanes: int = 32) -> Tensor:
@@ -96,12 +97,12 @@ def block_reduce(x: Any, op: str | Combine = "sum") -> Tensor:
 
 def _across_run(x: Any, op: str | Combine, count: int) -> Tensor:
     combine, x, dtype = _prepare(x, op)
-    x = _between_threads(x, combine, _digits(count, Layout(count), (count,), [True]), None)
-    return x if x.dtype == dtype else x.astype(dtype)  # type: ignore[no-any-return]
+    result = _between_threads(x, combine, _digits(count, Layout(count), (count,), [True]), None)
+    return result if result.dtype == dtype and result is not x else result.astype(dtype)
 
 
 def _prepare(x: Any, op: str | Combine) -> tuple[Combine, Tensor, dtypes.DType]:
-    """The operation, a copy of `x` in the type to work in, and the result's type."""
+    """The operation, `x` in the type to work in, and the result's type."""
     if not callable(op) and op not in OPERATIONS:
         raise TraceError(f"a reduction is one of {', '.join(OPERATIONS)}, or a function of two fragments, not {op!r}")
     x = as_fragment(x)
@@ -110,7 +111,7 @@ def _prepare(x: Any, op: str | Combine) -> tuple[Combine, Tensor, dtypes.DType]:
         wide = dtypes.float32  # rounded once, at the end
     elif dtype.itemsize < 4 and op in ("sum", "prod"):
         dtype = wide = dtypes.int32
-    return (op if callable(op) else OPERATIONS[op]), x.astype(wide), dtype
+    return (op if callable(op) else OPERATIONS[op]), x if x.dtype == wide else x.astype(wide), dtype
 
 
 def _ownership(over: Any) -> tuple[tuple[int, ...], Layout, Layout | None]:

@@ -488,7 +488,7 @@ def branches_in_branches(X, n):
 @legal([8, 0, 0, 0])
 def a_while_loop(X, n):
     x = emit.full(1, 1.0)
-    for _ in emit.loop_while(lambda: x < 2 * n):
+    for _ in emit.loop_while(lambda: x < 2 * n):  # noqa: B023
         x *= 2
     X[0] = x
 
