@@ -12,26 +12,34 @@ from emit.lang import Tensor
 from pycute import Layout, TiledMMA, ceil_div, copy_atom, gmma_atom, local_tile, make_identity_tensor, tile_to_shape
 from pycute.expr import Int
 
-WARPS, STAGES = 8, 2
-TILE = (16 * WARPS, 64)  # queries and keys. With two stages, this fits the 99 KiB of the smallest GPUs.
+STAGES = 2
 
 
 @kernel
 def ampere_attention(
-    Q: Tensor, K: Tensor, V: Tensor, D: Tensor, scale: Tensor, *, head: int, causal: bool, negate: bool
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    D: Tensor,
+    scale: Tensor,
+    *,
+    head: int,
+    shape: tuple[int, int],
+    causal: bool,
+    negate: bool,
 ) -> None:
     """D = softmax(Q K^T) V, in base 2 with the scores times `scale`. Each is (token, feature, head, batch).
 
-    A block has one tile of one head's queries, and each of its warps 16 of them.
+    A block has one tile of one head's queries, and takes the keys a block at a time: `shape` says how many of each.
     """
-    (rows, keys), thread = TILE, lang.thread_idx.x
+    (rows, keys), thread, warps = shape, lang.thread_idx.x, lang.block_threads() // 32
     inputs = "F16F16" if Q.dtype == dtypes.float16 else "BF16BF16"
-    mma = TiledMMA(f"SM80_16x8x16_F32{inputs}F32_TN", (WARPS, 1, 1), (rows, 16, 16))
+    mma = TiledMMA(f"SM80_16x8x16_F32{inputs}F32_TN", (warps, 1, 1), (16 * warps, 16, 16))
     swizzled = gmma_atom("K_SW128", 16)  # which suits ldmatrix too
     sQ = lang.shared(Q.dtype, tile_to_shape(swizzled, (rows, head)))
     sK = lang.shared(K.dtype, tile_to_shape(swizzled, (keys, head, STAGES)))
     sV = lang.shared(V.dtype, tile_to_shape(swizzled, (keys, head, STAGES)))
-    vectors = pycute.make_tiled_copy(copy_atom("UniversalCopy<uint128_t>", 16), Layout((4 * WARPS, 8), (8, 1)), (1, 8))
+    vectors = pycute.make_tiled_copy(copy_atom("UniversalCopy<uint128_t>", 16), Layout((4 * warps, 8), (8, 1)), (1, 8))
     mover = vectors.get_slice(thread)
 
     tiles = ceil_div(Q.shape[0], rows)
@@ -62,18 +70,18 @@ def ampere_attention(
 
     lang.wait_for_earlier_grids()
     load(Q, sQ, h, tile)  # It joins the pipeline's first group.
-    S = lang.mma_fragment(mma, "C", TILE)
+    S = lang.mma_fragment(mma, "C", shape)
     sums = lang.mma_fragment(mma, "C", (rows, head))
     sums.fill(0)
     softmax = RunningSoftmax(mma, scale, S)
-    for j, stage in lang.cp_async_pipeline(key_blocks(tile * rows, K.shape[0], TILE, causal), STAGES, load_block):
+    for j, stage in lang.cp_async_pipeline(key_blocks(tile * rows, K.shape[0], shape, causal), STAGES, load_block):
         S.fill(0)
         for k in range(head // 16):
             tQ = operand("A", local_tile(sQ, (rows, 16), (0, k)))
             lang.mma(mma, S, tQ, operand("B", local_tile(sK[None, None, stage], (keys, 16), (0, k))))
         if negate:
             S[:] = -S
-        mask(S, mma, thread, TILE, (tile * rows, j * keys), K.shape[0], causal)
+        mask(S, mma, shape, (tile * rows, j * keys), K.shape[0], causal)
         with lang.when(j == 0):
             softmax.start(S)
         with lang.otherwise(), lang.when(softmax.update(S)):
@@ -84,7 +92,7 @@ def ampere_attention(
             lang.mma(mma, sums, P[None, None, k], tV[None, None, 0])
 
     lang.comment("The results pass through the queries' place, to leave as whole rows.")
-    mma.get_slice(thread).partition_C(sQ)[:] = sums * softmax.normaliser(softmax.total)
+    mma.get_slice(thread).partition_C(sQ)[:] = softmax.summary().normalise(sums)
     lang.syncthreads()
     gD, exists = share(D, h, rows, tile)
     lang.copy(mover.partition_S(sQ), gD, where=exists)

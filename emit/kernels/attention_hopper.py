@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import pycute
 from emit import lang
 from emit.jit import kernel
 from emit.kernels.attention_order import Order
-from emit.kernels.attention_softmax import RunningSoftmax, key_blocks, mask
+from emit.kernels.attention_softmax import RunningSoftmax, Summary, fresh_thread, key_blocks, mask
+from emit.kernels.attention_splits import Partials, store_partials
 from emit.lang import Tensor, TmaPipeline
 from pycute import TiledMMA, copy_atom, gmma_atom, local_tile, size, tile_to_shape, wgmma_atom
 from pycute.expr import Int
@@ -18,6 +20,9 @@ from pycute.expr import Int
 REGISTERS = {2: (24, 240), 3: (32, 160)}  # of a producer and of a consumer, by the number of consumer warpgroups
 PIECE = (16, 64)  # of the result, which one warp stores at once
 MAX_TOKENS = 2**30
+
+# Takes the sums of a finished job, and its tile, head, batch and split.
+Store: TypeAlias = Callable[[TiledMMA, Tensor, Summary, list[Int]], None]
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,6 @@ class Tiling:
     cluster: int = 1  # blocks, with neighbouring queries, that share their loads of keys and values
     queries_in_registers: bool = False
     take_turns: bool = True
-    hold_wait: bool = True
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -46,7 +50,9 @@ class Work(NamedTuple):
     tile: Int  # of queries
     head: Int
     batch: Int
+    split: Int
     blocks: Int  # of keys, which are visited from the last to the first
+    last: Int
 
 
 class Ring(NamedTuple):
@@ -59,7 +65,7 @@ def hopper_attention(
     Q: Tensor,
     K: Tensor,
     V: Tensor,
-    D: Tensor,
+    D: Tensor | Partials,
     scale: Tensor,
     order: Order,
     *,
@@ -76,11 +82,11 @@ def hopper_attention(
     sQ = lang.shared(Q.dtype, tile_to_shape(along_features, (rows, head, tiling.query_stages)))
     sK = lang.shared(K.dtype, tile_to_shape(along_features, (keys, head, tiling.stages)))
     sV = lang.shared(V.dtype, tile_to_shape(along_features, (keys, head, tiling.stages)))
-    sD = lang.shared(D.dtype, tile_to_shape(along_features, (*PIECE, tiling.slots, 4 * consumers)))
     queries = Ring(sQ, TmaPipeline(tiling.query_stages, 4 * consumers, name="queries"))
     key_ring = Ring(sK, TmaPipeline(tiling.stages, consumers * tiling.cluster, name="keys"))
     value_ring = Ring(sV, TmaPipeline(tiling.stages, consumers * tiling.cluster, name="values"))
-    mQ, mK, mV, mD = map(lang.tma_tensor, (Q, K, V, D))
+    mQ, mK, mV = map(lang.tma_tensor, (Q, K, V))
+    splits, mD = (D.sums.shape[4], None) if isinstance(D, Partials) else (1, lang.tma_tensor(D))
     lang.publish_mbarriers()
     lang.wait_for_earlier_grids()
     lang.release_later_grids()
@@ -89,10 +95,14 @@ def hopper_attention(
         block = lang.let(lang.block_idx.x // tiling.cluster, hi=2**12)
         blocks = lang.let(lang.grid_dim.x // tiling.cluster, hi=2**12)
         for turn in lang.loop(order.turns(block, blocks), unroll=1):
-            tile, flat_head = order.place(turn, block, blocks)
+            tile, rest = order.place(turn, block, blocks)
             tile = lang.let(tile * tiling.cluster + lang.cluster_rank(), 0, MAX_TOKENS // rows)
-            count = lang.let(key_blocks(tile * rows, K.shape[0], tiling.tile, causal), 1, MAX_TOKENS // keys)
-            yield turn, Work(tile, flat_head % Q.shape[2], flat_head // Q.shape[2], count)
+            split, h, batch = pycute.idx2crd(rest, (splits, Q.shape[2], Q.shape[3]))
+            seen = lang.let(key_blocks(tile * rows, K.shape[0], tiling.tile, causal), 1, MAX_TOKENS // keys)
+            first, end = (
+                lang.let(lang.let(s * seen, hi=2**30) // splits, hi=MAX_TOKENS // keys) for s in (split, split + 1)
+            )
+            yield turn, Work(tile, h, batch, split, lang.let(end - first, lo=1), lang.let(end - 1, lo=0))
 
     warp = lang.warp_idx()
     with lang.when(warp >= 4 * consumers):
@@ -111,9 +121,13 @@ def hopper_attention(
         lang.comment("The consumers.")
         lang.set_max_registers(REGISTERS[consumers][1])
         warp = lang.let(warp, hi=4 * consumers - 1)
-        store = _storer(sD, mD, warp, tiling)
+        if isinstance(D, Partials):
+            store = functools.partial(store_partials, D)
+        else:
+            store = _storer(Q.dtype, mD, warp, tiling)
         _consume(queries, key_ring, value_ring, jobs(), store, warp, scale, K.shape[0], tiling, causal, negate)
-        lang.tma_wait()
+        if mD is not None:
+            lang.tma_wait()
 
 
 def _stream(source: Any, ring: Ring, jobs: Iterator[tuple[Int, Work]], sharing: Int, tiling: Tiling) -> None:
@@ -125,7 +139,7 @@ def _stream(source: Any, ring: Ring, jobs: Iterator[tuple[Int, Work]], sharing: 
         of_head = source[None, None, lang.let(work.head // sharing), lang.let(work.batch)]
         for j in lang.loop(work.blocks, unroll=1):
             stage, full = ring.pipeline.acquire(loaded.advance(), 2 * tiling.keys * tiling.head)
-            block = local_tile(of_head, shape, ((work.blocks - 1 - j) * tiling.cluster + part, 0))
+            block = local_tile(of_head, shape, ((work.last - j) * tiling.cluster + part, 0))
             lang.tma_load(block, local_tile(ring.stages[None, None, stage], shape, (part, 0)), full, multicast=everyone)
     if tiling.cluster > 1:
         lang.comment("The other blocks' consumers arrive on this block's barriers, so it must outlast them.")
@@ -138,7 +152,7 @@ def _consume(
     keys: Ring,
     values: Ring,
     jobs: Iterator[tuple[Int, Work]],
-    store: Callable[[Tensor, list[Int]], None],
+    store: Store,
     warp: Int,
     scale: Tensor,
     key_count: Int,
@@ -203,21 +217,16 @@ def _consume(
         release(keys, step)
         if not tiling.queries_in_registers:
             release_queries(turn, j == work.blocks - 1)
-        corner = work.tile * tiling.tile[0], (work.blocks - 1 - j) * tiling.keys
+        corner = work.tile * tiling.tile[0], (work.last - j) * tiling.keys
         if causal or isinstance(j, int):
-            mask(S, qk, thread, tiling.tile, corner, key_count, causal)
+            mask(S, qk, tiling.tile, corner, key_count, causal)
 
     def finish_product(step: Int) -> None:
-        if tiling.hold_wait:
-            # Never true. But ptxas puts off the exponentials until after the wait unless something here needs them.
-            with lang.when(lang.reduce(softmax.total) < 0):
-                values.pipeline.wait(step)
         lang.wgmma_wait(0)
         release(values, step)
 
-    steps, unfinished = lang.variable(), [lang.variable(hi=MAX_TOKENS // tiling.tile[0])]
-    unfinished += [lang.variable(), lang.variable()]
-    had_blocks = lang.variable()
+    steps, had_blocks = lang.variable(), lang.variable()
+    unfinished = [lang.variable(hi=MAX_TOKENS // tiling.tile[0]), *(lang.variable() for _ in range(3))]
     with lang.when(group == groups - 1):
         pass_turn()
     for turn, work in jobs:
@@ -232,12 +241,12 @@ def _consume(
             start_scores(tQ, first)
             start_product(first - 1, had_blocks.get() > 1)
             pass_turn()
-            normaliser = softmax.normaliser(softmax.total)
+            summary = softmax.summary()
             finish_scores(turn, work, 0, first, pending=1)
             softmax.start(S)
             finish_product(first - 1)
             P[:] = S
-            store(sums * normaliser, [place.get() for place in unfinished])
+            store(pv, sums, summary, [place.get() for place in unfinished])
         for j in lang.loop(1, work.blocks, unroll=1):
             start_scores(tQ, first + j)
             start_product(first + j - 1, j > 1)
@@ -248,28 +257,28 @@ def _consume(
             P[:] = S
             with lang.when(outgrown):
                 sums *= softmax.correction
-        for place, value in zip([*unfinished, had_blocks], work, strict=True):
+        for place, value in zip([*unfinished, had_blocks], work, strict=False):
             place.set(value)
     last = steps.get() - 1
     start_product(last, had_blocks.get() > 1)
     finish_product(last)
-    store(sums * softmax.normaliser(softmax.total), [place.get() for place in unfinished])
+    store(pv, sums, softmax.summary(), [place.get() for place in unfinished])
     if tiling.take_turns:
         with lang.when(group == 0):
             lang.barrier_sync(1, 256)  # the turn that the last warpgroup passed on last
 
 
-def _storer(sD: Tensor, mD: Any, warp: Int, tiling: Tiling) -> Callable[[Tensor, list[Int]], None]:
+def _storer(dtype: Any, mD: Any, warp: Int, tiling: Tiling) -> Store:
     """Each warp stores its own 16 rows, so that it waits for no other."""
+    sD = lang.shared(dtype, tile_to_shape(gmma_atom("K_SW128", 16), (*PIECE, tiling.slots, 4 * tiling.warpgroups)))
     one_warp = TiledMMA("SM80_16x8x16_F32F16F16F32_TN", (1, 1, 1), (16, 16, 16))  # holds them as a quarter of a wgmma
     stmatrix = pycute.make_tiled_copy_C(copy_atom("SM90_U32x4_STSM_N", 16), one_warp)
-    layout, leader = one_warp.fragment_layout("C", PIECE), lang.elect()
+    layout = one_warp.fragment_layout("C", PIECE)
 
-    def store(results: Tensor, place: list[Int]) -> None:
-        tile, head, batch = place
-        lane = lang.full(1, lang.lane_idx())
-        lang.pin(lane)  # or the addresses below would be worked out once, and hold registers all through the main loop
-        mine = stmatrix.get_slice(lang.let(lane, 0, 31))
+    def store(mma: TiledMMA, sums: Tensor, summary: Summary, place: list[Int]) -> None:
+        tile, head, batch, _ = place
+        results = summary.normalise(sums)
+        mine = stmatrix.get_slice(fresh_thread(mma.threads) % 32)
         pieces = pycute.zipped_divide(pycute.coalesce(results.astype(sD.dtype)), size(layout))
         for n in range(tiling.head // PIECE[1]):
             slot = sD[None, None, n % tiling.slots, warp]
@@ -278,7 +287,7 @@ def _storer(sD: Tensor, mD: Any, warp: Int, tiling: Tiling) -> Callable[[Tensor,
             lang.copy(mine.retile_S(pycute.composition(pieces[None, n], layout)), mine.partition_D(slot), atom=stmatrix)
             lang.fence_proxy_async()
             lang.syncwarp()
-            with lang.when(leader):
+            with lang.when(lang.elect()):
                 rows = 4 * tiling.warpgroups * tile + warp
                 lang.tma_store(slot, local_tile(mD[None, None, head, batch], PIECE, (rows, n)))
                 lang.tma_commit()

@@ -23,15 +23,21 @@ class Order(NamedTuple):
     tiles: Any  # for each head
     heads: Any  # in all batches
     group: Any
+    rounds: Any  # in which every block has a job
 
     def turns(self, block: Int, blocks: Int) -> Int:
         """How many jobs a block has."""
-        jobs = lang.let(self.tiles * self.heads, 1, 2**30)
-        return lang.let((jobs + 2 * blocks - 1 - block) // (2 * blocks) + (jobs + block) // (2 * blocks), 1, 2**30)
+        return self.rounds + lang.where(self._job(self.rounds, block, blocks) < self._jobs(), 1, 0)  # type: ignore[no-any-return]
+
+    def _jobs(self) -> Int:
+        return lang.let(self.tiles * self.heads, 1, 2**30, name="jobs")
+
+    def _job(self, turn: Int, block: Int, blocks: Int) -> Int:
+        return lang.let(turn * blocks + lang.where(turn % 2 == 0, block, blocks - 1 - block), 0, 2**31 - 1, name="job")
 
     def place(self, turn: Int, block: Int, blocks: Int) -> tuple[Int, Int]:
         """The tile and the head of a block's job."""
-        job = lang.let(turn * blocks + lang.where(turn % 2 == 0, block, blocks - 1 - block), 0, 2**30)
+        job = self._job(turn, block, blocks)
         span = lang.let(self.group * self.tiles, 1, 2**30)
         within, first = job % span, lang.let(job // span * self.group, 0, 2**30)
         width = lang.let(lang.minimum(self.group, self.heads - first), lo=1)
@@ -40,10 +46,11 @@ class Order(NamedTuple):
         return tile, lang.let(first + within % width, hi=2**30)
 
 
-def balanced_order(costs: list[int], heads: int, blocks: int, head_bytes: int) -> Order:
+def balanced_order(costs: list[float], heads: int, blocks: int, head_bytes: int) -> Order:
     """The order under which the busiest block has least to do, given the cost of each of a head's tiles."""
+    rounds = len(costs) * heads // blocks
     if min(costs) == max(costs) or len(costs) * heads > 2**16:  # With so many jobs, chance evens the loads out.
-        return Order(len(costs), heads, 1)
+        return Order(len(costs), heads, 1, rounds)
     owners = np.resize(np.r_[:blocks, blocks - 1 : -1 : -1], len(costs) * heads)
 
     def longest(group: int) -> float:
@@ -52,4 +59,6 @@ def balanced_order(costs: list[int], heads: int, blocks: int, head_bytes: int) -
         return float(np.bincount(owners, np.concatenate(backwards)[::-1]).max())
 
     most = min(heads, max(1, L2_SHARE // head_bytes))
-    return Order(len(costs), heads, min(sorted({*range(-(-most // 4), most, -(-most // 32)), most}), key=longest))
+    return Order(
+        len(costs), heads, min(sorted({*range(-(-most // 4), most, -(-most // 32)), most}), key=longest), rounds
+    )

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from emit import dtypes
-from emit.kernels import attention_ampere
+from emit.kernels.attention_ampere import ampere_attention
 from emit.kernels.attention_hopper import Tiling, hopper_attention
 from emit.kernels.attention_order import balanced_order
+from emit.kernels.attention_splits import Partials, plan_merge, plan_partials
 from emit.kernels.permute import plan_copy
 from emit.launch import dispatch
 from emit.plan import Builder
@@ -19,6 +20,10 @@ from emit.view import NARROW, Scalar, View
 from pycute import ceil_div
 
 HEAD_SIZES = (64, 128)
+MAX_LENGTH = 2**29
+# On an H100: the time for a block of keys under each tiling, and what splitting the keys adds.
+BLOCK_US = {Tiling(128, 2, 128): 1.5, Tiling(64, 3, 128, slots=1): 1.4, Tiling(64, 2, 128, slots=1): 1.15}
+MERGE_US, PARTIAL_BYTES_PER_US = 4, 1.5e6
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max) / 2
 
 
@@ -68,9 +73,9 @@ def plan_attention(
     *,
     causal: bool,
     sign: int | None = None,
-    tiling: Tiling | None = None,
+    config: Any = None,
 ) -> View:
-    """If the scale has a `sign`, its size, in base 2, is the call's scalar."""
+    """If the scale has a `sign`, its size, in base 2, is the call's scalar. `config` overrides the planner."""
     _check(q, k, v, out)
     if builder.target.sm < 80:
         raise ValueError(f"attention needs the tensor cores of sm_80 or later, but the target is {builder.target}")
@@ -81,32 +86,70 @@ def plan_attention(
         plan_copy(builder, builder.scratch((1,), q.dtype, zero=True).broadcast_to(out.shape), out)
         return out
     result = out if _is_ready(out) else builder.scratch(out.shape, out.dtype)
-    batch, heads, queries, head = q.shape
-    q, k, v = (_ready(builder, x).broadcast_to(batch, *x.shape[1:]) for x in (q, k, v))
-    scale = Scalar(0, dtypes.float32) if sign else math.log2(math.e) / math.sqrt(head)
-    arguments = (*(x.permute(2, 3, 1, 0) for x in (q, k, v, result)), scale)
-    flags: dict[str, Any] = {"causal": causal, "negate": sign == -1}
-    if builder.target.supports("sm_90a"):
-        builder.config = tiling = tiling or _choose(queries, k.shape[2], head, causal)
-        rows, keys = tiling.tile[0] * tiling.cluster, tiling.keys
-        seen = [min(k.shape[2], end) if causal else k.shape[2] for end in range(rows, queries + rows, rows)]
-        blocks = min(len(seen) * batch * heads, max(1, builder.sms // tiling.cluster))
-        head_bytes = ceil_div(4 * head * max(seen) * k.shape[1], heads)
-        order = balanced_order([2 * ceil_div(n, keys) + 1 for n in seen], batch * heads, blocks, head_bytes)
-        sizes: dict[str, Any] = {"grid": blocks * tiling.cluster, "block": tiling.threads, "cluster": tiling.cluster}
-        builder.launch(hopper_attention, *arguments, order, **sizes, tiling=tiling, **flags)
-    else:
-        grid, block = ceil_div(queries, attention_ampere.TILE[0]) * batch * heads, 32 * attention_ampere.WARPS
-        builder.launch(attention_ampere.ampere_attention, *arguments, grid=grid, block=block, head=head, **flags)
+    q, k, v = (_ready(builder, x).broadcast_to(q.shape[0], *x.shape[1:]) for x in (q, k, v))
+    d = result
+    if not causal:  # The heads that share keys are then just more queries, which fill tiles better.
+        joined_q, joined_d = (x.try_reshape(*k.shape[:2], -1, k.shape[3]) for x in (q, d))
+        if joined_q and joined_d and _is_ready(joined_q) and _is_ready(joined_d) and joined_q.shape[2] <= MAX_LENGTH:
+            q, d = joined_q, joined_d
+    scale = Scalar(0, dtypes.float32) if sign else math.log2(math.e) / math.sqrt(q.shape[3])
+    launch = _launch_hopper if builder.target.supports("sm_90a") else _launch_ampere
+    launch(builder, [x.permute(2, 3, 1, 0) for x in (q, k, v, d)], scale, causal, sign == -1, config)
     if result is not out:
         plan_copy(builder, result, out)
     return out
 
 
-def _choose(queries: int, keys: int, head: int, causal: bool) -> Tiling:
-    if head == 64:
-        return Tiling(64, 3, 128, slots=1)
-    return Tiling(128, 2, 128)
+def _launch_ampere(builder: Builder, views: list[View], scale: Any, causal: bool, negate: bool, config: Any) -> None:
+    queries, head, heads, batch = views[0].shape
+    builder.config = rows, keys, warps = config or (128, 64, 8)
+    sizes: dict[str, Any] = {"grid": ceil_div(queries, rows) * heads * batch, "block": 32 * warps}
+    builder.launch(
+        ampere_attention, *views, scale, **sizes, head=head, shape=(rows, keys), causal=causal, negate=negate
+    )
+
+
+def _launch_hopper(builder: Builder, views: list[View], scale: Any, causal: bool, negate: bool, config: Any) -> None:
+    q, k, v, d = views
+    queries, head, heads, batch = q.shape
+    builder.config = tiling, splits = config or _choose(q.shape, k.shape[0], causal, builder.sms)
+    costs = _costs(queries, k.shape[0], causal, tiling, splits)
+    blocks = min(len(costs) * splits * heads * batch, max(1, builder.sms // tiling.cluster))
+    order = balanced_order(costs, splits * heads * batch, blocks, ceil_div(4 * head * k.shape[0] * k.shape[2], heads))
+    results = d if splits == 1 else plan_partials(builder, d, splits)
+    sizes: dict[str, Any] = {"grid": blocks * tiling.cluster, "block": tiling.threads, "cluster": tiling.cluster}
+    builder.launch(
+        hopper_attention, q, k, v, results, scale, order, **sizes, tiling=tiling, causal=causal, negate=negate
+    )
+    if isinstance(results, Partials):
+        plan_merge(builder, results, d, scale)
+
+
+def _costs(queries: int, keys: int, causal: bool, tiling: Tiling, splits: int) -> list[float]:
+    """The time for each of a head's jobs, in blocks of keys. Starting one and storing its results take about one."""
+    rows = tiling.tile[0] * tiling.cluster
+    ends = range(rows, queries + rows, rows)
+    return [ceil_div(min(keys, end) if causal else keys, tiling.keys * splits) + 1.0 for end in ends]
+
+
+def _choose(shape: tuple[int, ...], keys: int, causal: bool, sms: int) -> tuple[Tiling, int]:
+    """The tiling, and the number of parts to split the keys into, that should end soonest."""
+    queries, head, heads, batch = shape
+
+    def microseconds(choice: tuple[Tiling, int]) -> float:
+        tiling, splits = choice
+        costs = _costs(queries, keys, causal, tiling, splits)
+        jobs = len(costs) * splits * heads * batch
+        if causal:
+            busiest = max(costs[-1], sum(costs) * heads * batch / sms)
+        else:
+            busiest = ceil_div(jobs, sms) * costs[0]
+        merging = MERGE_US + 8 * splits * math.prod(shape) / PARTIAL_BYTES_PER_US if splits > 1 else 0
+        return busiest * BLOCK_US[tiling] + merging
+
+    tilings = [tiling for tiling in BLOCK_US if tiling.head == head]
+    most = 1 if causal or keys > 2**24 else min(sms, ceil_div(keys, 128), 4 * sms // (heads * batch) + 1)
+    return min(((tiling, splits) for splits in range(1, most + 1) for tiling in tilings), key=microseconds)
 
 
 def _check(q: View, k: View, v: View, out: View | None) -> None:
@@ -124,7 +167,7 @@ def _check(q: View, k: View, v: View, out: View | None) -> None:
     if q.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):
         raise ValueError(f"the heads of k and v must divide those of q, but {shapes}")
     if math.prod(q.shape[:2]) * ceil_div(q.shape[2], 128) * ceil_div(k.shape[2], 64) > NARROW or (
-        max(q.shape[2], k.shape[2]) > NARROW // 2
+        max(q.shape[2], k.shape[2]) > MAX_LENGTH
     ):
         raise ValueError(f"the limits are 2^29 tokens, and 2^30 tiles of 128x64 scores in a call, but {shapes}")
     if out is not None and out.shape != q.shape:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,17 @@ def key_blocks(first_query: Int, keys: Int, tile: tuple[int, int], causal: bool)
     return ceil_div(lang.minimum(keys, first_query + tile[0]) if causal else keys, tile[1])
 
 
-def mask(S: Tensor, mma: TiledMMA, thread: Int, tile: Any, corner: tuple[Int, Int], keys: Int, causal: bool) -> None:
+def fresh_thread(threads: int) -> Int:
+    """The thread's number, below `threads`, in a form that the compiler cannot work out ahead.
+
+    What is derived from it is then not hoisted out of the main loop, to hold registers all through it.
+    """
+    thread = lang.full(1, lang.thread_idx.x)
+    lang.pin(thread)
+    return lang.let(thread, 0, threads - 1, name="thread")
+
+
+def mask(S: Tensor, mma: TiledMMA, tile: Any, corner: tuple[Int, Int], keys: Int, causal: bool) -> None:
     """Hide the scores of keys that do not exist or, if `causal`, come after their query. Few blocks have any."""
     first_query, first_key = corner
 
@@ -33,10 +43,18 @@ def mask(S: Tensor, mma: TiledMMA, thread: Int, tile: Any, corner: tuple[Int, In
         return (lang.minimum(keys, query + 1) if causal else keys) - first_key  # type: ignore[no-any-return]
 
     with lang.when(visible(first_query) < tile[1]):
-        cS = mma.get_slice(thread).partition_C(make_identity_tensor(tile))
+        cS = mma.get_slice(fresh_thread(mma.threads)).partition_C(make_identity_tensor(tile))
         origin = cS[0][1]  # Counted from here, a thread's columns are constants.
         seen = lang.tabulate(S.shape, lambda i: cS[i][1] - origin < visible(first_query + cS[i][0]) - origin)
         S[:] = lang.where(seen, S, -math.inf)
+
+
+class Summary(NamedTuple):
+    peak: Tensor
+    total: Tensor  # of the weights
+
+    def normalise(self, sums: Tensor) -> Tensor:
+        return sums * lang.fast_reciprocal(self.total)
 
 
 class RunningSoftmax:
@@ -68,9 +86,9 @@ class RunningSoftmax:
         self.total += self._weigh(S)
         return outgrown
 
-    def normaliser(self, total: Tensor) -> Tensor:
-        """What to multiply the sums by, given a copy of `total` after their last block."""
-        return lang.fast_reciprocal(lang.reduce(total, "sum", 1, over=self.mma, scope="threads"))
+    def summary(self) -> Summary:
+        """Of the blocks so far. It stays as it is when new rows start."""
+        return Summary(self.peak.load(), lang.reduce(self.total, "sum", 1, over=self.mma, scope="threads"))
 
     def _set_peak(self, S: Tensor, peak: Tensor) -> None:
         self.peak[:] = peak

@@ -1,4 +1,4 @@
-"""`emit.softmax`: a row that fits in a block's registers is read once, and a longer one twice."""
+"""`emit.softmax`: a row that fits in the registers of a block or a cluster is read once, and a longer one twice."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from emit.jit import kernel
 from emit.lang import Tensor
 from emit.launch import dispatch
 from emit.plan import Builder
-from emit.target import MAX_THREADS
+from emit.target import MAX_CLUSTER, MAX_THREADS
 from emit.view import View
 from pycute import Layout, ceil_div, local_tile, make_identity_tensor
 from pycute.expr import Int
@@ -33,8 +33,8 @@ def softmax(x: Any, *, out: Any = None, arch: str | None = None, stream: Any = N
     return dispatch(plan_softmax, (x, out), (), {}, stream, backend, arch)
 
 
-def plan_softmax(builder: Builder, x: View, out: View | None, *, shape: tuple[int, int] | None = None) -> View:
-    """`shape` is how many threads share a row, and how many elements each holds at once."""
+def plan_softmax(builder: Builder, x: View, out: View | None, *, config: Any = None) -> View:
+    """`config` is how many blocks share a row, how many threads of each, and how many elements each of those holds."""
     if x is None:
         raise TypeError("x must be an array, not None")
     for name, view in (("x", x), ("out", out or x)):
@@ -53,21 +53,27 @@ def plan_softmax(builder: Builder, x: View, out: View | None, *, shape: tuple[in
     if flat_x and flat_out:
         x, out = flat_x, flat_out
     vector = min(max(1, view.alignment // view.itemsize) if view.strides[-1] == 1 else 1 for view in (x, out))
-    builder.config = threads, values = shape or _choose(length, vector, HELD_BYTES // max(4, x.itemsize))
+    most_blocks = MAX_CLUSTER if builder.target.sm >= 90 else 1
+    most_values = HELD_BYTES // max(4, x.itemsize)
+    builder.config = blocks, threads, values = config or _choose(length, vector, most_values, most_blocks)
     block = max(threads, LEAST_THREADS)
-    function = softmax_in_registers if length <= threads * values else softmax_in_two_passes
-    grid = ceil_div(rows, block // threads)
-    builder.launch(function, x.T, out.T, grid=grid, block=block, threads=threads, values=values, vector=vector)
+    function = softmax_in_registers if length <= blocks * threads * values else softmax_in_two_passes
+    sizes: dict[str, Any] = {"grid": blocks * ceil_div(rows, block // threads), "block": block, "cluster": blocks}
+    builder.launch(function, x.T, out.T, **sizes, threads=threads, values=values, vector=vector)
     return result
 
 
-def _choose(length: int, vector: int, most: int) -> tuple[int, int]:
-    if length > MAX_THREADS * most:
-        return MAX_THREADS, most // 2
+def _choose(length: int, vector: int, most_values: int, most_blocks: int) -> tuple[int, int, int]:
+    if length > most_blocks * MAX_THREADS * most_values:
+        return 1, MAX_THREADS, most_values
+    blocks = 1
+    if length > MAX_THREADS * most_values:  # Two half-sized blocks to an SM let one load while the other waits.
+        blocks = min(most_blocks, ceil_div(length, MAX_THREADS // 2 * most_values))
+    length = ceil_div(length, blocks)
     # Short rows get a thread for each vector, up to a warp, so that a warp's accesses stay side by side.
-    wanted = max(min(32, ceil_div(length, vector)), ceil_div(length, most))
+    wanted = max(min(32, ceil_div(length, vector)), ceil_div(length, most_values))
     threads = 1 << (wanted - 1).bit_length()
-    return threads, pycute.round_up(ceil_div(length, threads), max(vector, min(4, most)) if threads >= 32 else vector)
+    return blocks, threads, pycute.round_up(ceil_div(length, threads), max(vector, 4) if threads >= 32 else vector)
 
 
 class _Rows:
@@ -76,7 +82,7 @@ class _Rows:
     def __init__(self, X: Tensor, threads: int, values: int, vector: int) -> None:
         self.owners = Layout((threads, lang.block_threads() // threads))
         self.lane, row = pycute.idx2crd(lang.thread_idx.x, self.owners.shape)
-        self.row = lang.block_idx.x * self.owners.shape[1] + row
+        self.row = lang.block_idx.x // lang.cluster_blocks() * self.owners.shape[1] + row
         self.exists = self.row < pycute.size(X.shape[1:]) if threads < lang.block_threads() else True
         self.chunk = Layout((threads, (vector, values // vector)), (vector, (1, vector * threads)))
 
@@ -106,12 +112,32 @@ def _exp(x: Tensor) -> Tensor:
 
 @kernel
 def softmax_in_registers(X: Tensor, Y: Tensor, *, threads: int, values: int, vector: int) -> None:
-    """Y = softmax(X) along mode 0, which `threads` threads hold whole."""
-    rows = _Rows(X, threads, values, vector)
+    """Y = softmax(X) along mode 0. Each block of a cluster holds one chunk."""
+    rows, blocks = _Rows(X, threads, values, vector), lang.cluster_blocks()
     lang.wait_for_earlier_grids()
-    x = rows.load(X, 0)
-    weights = _exp(x - rows.reduce(x, "max"))
-    rows.store(weights * (1 / rows.reduce(weights, "sum")), Y, 0)
+    x = rows.load(X, lang.cluster_rank())
+    peak = rows.reduce(x, "max")
+    if blocks > 1:  # This chunk may be all minus infinity though the row is not.
+        peak = lang.maximum(peak, float(np.finfo(peak.dtype).min))
+    weights = _exp(x - peak)
+    total = rows.reduce(weights, "sum")
+    rows.store(weights * (_share_of_cluster(peak, total) if blocks > 1 else 1 / total), Y, lang.cluster_rank())
+    if blocks > 1:
+        lang.cluster_wait()  # The others may still be reading this block's shared memory.
+
+
+def _share_of_cluster(peak: Tensor, total: Tensor) -> Tensor:
+    """What turns this block's weights into probabilities, given the peak and total of its own chunk."""
+    posted, blocks = lang.shared(peak.dtype, 2), lang.cluster_blocks()
+    with lang.when(lang.thread_idx.x == 0):
+        posted[0], posted[1] = peak, total
+    lang.cluster_sync()
+    rank = lang.thread_idx.x % MAX_CLUSTER
+    theirs = lang.cluster_load(posted, lang.minimum(rank, blocks - 1))
+    highest = lang.warp_reduce(theirs[0], "max", lanes=MAX_CLUSTER)
+    whole = lang.warp_reduce(lang.where(rank < blocks, theirs[1] * _exp(theirs[0] - highest), 0), lanes=MAX_CLUSTER)
+    lang.cluster_arrive()
+    return _exp(peak - highest) / whole
 
 
 @kernel

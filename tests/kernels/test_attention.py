@@ -25,8 +25,8 @@ def expected(q, k, v, causal=False, scale=None):
     return weights @ v / weights.sum(3, keepdims=True)
 
 
-def check(q, k, v, backend, arch, out=None, **options):
-    with emit.simulated_gpu(sms=2):  # so that each block has several jobs
+def check(q, k, v, backend, arch, out=None, sms=2, **options):
+    with emit.simulated_gpu(sms=sms):  # so that each block has several jobs
         result = emit.attention(q, k, v, out=out, backend=backend, arch=arch, **options)
     assert result.dtype == q.dtype
     tolerance = 2**-10 if q.dtype == emit.float16 else 2**-7
@@ -71,6 +71,14 @@ def test_views(backend, arch):
     check(q[:, :, ::-1], features_first, np.broadcast_to(v[:1, :1], v.shape), backend, arch, guarded[:, :, 2:, 3:67])
 
 
+@pytest.mark.parametrize(("queries", "keys", "head", "scale"), [(1, 2000, 128, None), (37, 1500, 64, -1e6)])
+def test_few_queries_split_their_keys(backend, queries, keys, head, scale):
+    q, k, v = inputs(queries, keys, head, heads=(6, 2))
+    q, k = np.rint(q), np.rint(k)
+    assert len(plan_for(plan_attention, (q, k, v, None), {"causal": False}, "sm_90a").kernels) == 2
+    check(q, k, v, backend, "sm_90a", sms=13, scale=scale)
+
+
 def test_nothing_to_attend_to(backend):
     assert not emit.attention(*inputs(3, 0), out=np.ones((1, 1, 3, 64), np.float16), backend=backend).any()
     assert emit.attention(*inputs(0, 3), backend=backend).shape == (1, 1, 0, 64)
@@ -105,7 +113,7 @@ def test_the_order_visits_each_tile_once(tiles, heads, group, blocks):
             emit.atomic_add(counts, order.place(turn, *where), 1)
 
     counts = np.zeros((tiles, heads), np.int32)
-    visit.launch(counts, Order(tiles, heads, group), grid=blocks, block=1, backend="sim")
+    visit.launch(counts, Order(tiles, heads, group, tiles * heads // blocks), grid=blocks, block=1, backend="sim")
     assert (counts == 1).all()
 
 
@@ -123,7 +131,10 @@ def test_compiles_without_spills_or_serialisation(arch, head, causal):
 @pytest.mark.gpu
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("shape", [(2, 8, 2, 4096, 4096, 128), (3, 6, 3, 1531, 2777, 64), (5, 40, 8, 777, 300, 128)])
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 8, 2, 4096, 4096, 128), (3, 6, 3, 1531, 2777, 64), (5, 40, 8, 777, 300, 128), (2, 8, 2, 1, 30001, 128)],
+)
 def test_against_pytorch(arch, causal, shape):
     torch = pytest.importorskip("torch")
     batch, heads, kv_heads, queries, keys, head = shape

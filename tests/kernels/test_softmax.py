@@ -12,12 +12,12 @@ def normal(shape, dtype=np.float32, size=3):
     return (size * np.random.default_rng(0).standard_normal(shape)).astype(dtype)
 
 
-def check(x, backend, out=None):
+def check(x, backend, out=None, arch=None):
     with np.errstate(all="ignore"):
         wide = x.astype(np.float64)
         weights = np.exp(wide - wide.max(-1, keepdims=True))
         expected = weights / weights.sum(-1, keepdims=True)
-    result = emit.softmax(x, out=out, backend=backend)
+    result = emit.softmax(x, out=out, backend=backend, arch=arch)
     limits = ml_dtypes.finfo(result.dtype)
     rtol = float(limits.eps) * (1 if result.itemsize == 2 else 64)
     np.testing.assert_allclose(result.astype(np.float64), expected, rtol=rtol, atol=float(limits.tiny))
@@ -30,8 +30,8 @@ def test_every_length(backend, dtype, shape):
 
 
 @pytest.mark.parametrize("dtype", [emit.float16, emit.float64])
-@pytest.mark.parametrize("length", [100, 36000])
-def test_extreme_values(backend, dtype, length):
+@pytest.mark.parametrize(("length", "arch"), [(100, None), (36000, None), (36001, "sm_80")])
+def test_extreme_values(backend, dtype, length, arch):
     x, largest = normal((6, length), dtype), np.finfo(dtype).max
     x[0, 7], x[0, 8] = largest, -largest
     x[1] = -largest
@@ -39,7 +39,7 @@ def test_extreme_values(backend, dtype, length):
     x[3] = -np.inf  # These three rows have no softmax, and give NaN as in PyTorch.
     x[4, 5] = np.nan
     x[5, 5] = np.inf
-    check(x, backend)
+    check(x, backend, arch=arch)
 
 
 def test_views_and_updating_in_place(backend):
@@ -60,7 +60,7 @@ def test_refusals():
         emit.softmax(normal(4), out=normal(5), backend="sim")
 
 
-@pytest.mark.parametrize(("dtype", "length"), [(emit.bfloat16, 32768), (emit.float32, 32768), (emit.float32, 10**5)])
+@pytest.mark.parametrize(("dtype", "length"), [(emit.bfloat16, 32768), (emit.float32, 50257), (emit.float32, 10**6)])
 def test_compiles_without_spills(dtype, length):
     (kernel,) = plan_for(plan_softmax, (View(0, dtype, (64, length), (length, 1)), None), {}, "sm_90a").kernels
     assert " 0 bytes spill stores" in kernel.log
