@@ -84,7 +84,8 @@ class IndexPrinter:
                 addends.append((1, [key, polynomial((monomial[1:], factor) for monomial, factor in terms)]))
             else:
                 monomial, factor = terms[0]
-                addends.append((factor // abs(factor), [abs(factor), *monomial][abs(factor) == 1 :]))
+                parts: list[Int] = [abs(factor), *monomial]
+                addends.append((factor // abs(factor), parts[abs(factor) == 1 :]))
         if x.constant:
             addends.append((x.constant // abs(x.constant), [abs(x.constant)]))
         first = next((i for i, (sign, _) in enumerate(addends) if sign > 0), 0)

@@ -122,7 +122,7 @@ def hopper_attention(
         lang.set_max_registers(REGISTERS[consumers][1])
         warp = lang.let(warp, hi=4 * consumers - 1)
         if isinstance(D, Partials):
-            store = functools.partial(store_partials, D)
+            store: Store = functools.partial(store_partials, D)
         else:
             store = _storer(Q.dtype, mD, warp, tiling)
         _consume(queries, key_ring, value_ring, jobs(), store, warp, scale, K.shape[0], tiling, causal, negate)

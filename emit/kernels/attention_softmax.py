@@ -9,8 +9,8 @@ import numpy as np
 
 from emit import dtypes, lang
 from emit.lang import Tensor
-from pycute import TiledMMA, ceil_div, make_identity_tensor
-from pycute.expr import Int
+from pycute import TiledMMA, make_identity_tensor
+from pycute.expr import Int, ceil_div, minimum
 
 # Any number near a row's maximum serves to subtract, so it is renewed only when a weight would pass 2 ** HEADROOM.
 # Most blocks then need no shuffles and leave the output's sums alone.
@@ -22,7 +22,7 @@ LOWEST = float(np.finfo(np.float32).min)
 
 def key_blocks(first_query: Int, keys: Int, tile: tuple[int, int], causal: bool) -> Int:
     """How many blocks of keys a tile of queries attends to."""
-    return ceil_div(lang.minimum(keys, first_query + tile[0]) if causal else keys, tile[1])
+    return ceil_div(minimum(keys, first_query + tile[0]) if causal else keys, tile[1])
 
 
 def fresh_thread(threads: int) -> Int:
@@ -40,7 +40,7 @@ def mask(S: Tensor, mma: TiledMMA, tile: Any, corner: tuple[Int, Int], keys: Int
     first_query, first_key = corner
 
     def visible(query: Int) -> Int:
-        return (lang.minimum(keys, query + 1) if causal else keys) - first_key  # type: ignore[no-any-return]
+        return (minimum(keys, query + 1) if causal else keys) - first_key
 
     with lang.when(visible(first_query) < tile[1]):
         cS = mma.get_slice(fresh_thread(mma.threads)).partition_C(make_identity_tensor(tile))

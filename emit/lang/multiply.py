@@ -48,7 +48,7 @@ def accumulator_as_A(acc: Tensor, source: Any, target: Any = None) -> Tensor:
             f"the threads that hold a {m}x{n} accumulator of {source.atom.name} are not those that need it as A of "
             f"{(target or source).atom.name}; pass it through shared memory"
         )
-    return pycute.composition(acc, order)  # type: ignore[no-any-return]
+    return pycute.composition(acc, order)
 
 
 @functools.lru_cache(maxsize=64)
@@ -62,7 +62,7 @@ def _accumulator_order(source: Any, target: Any, shape: tuple[int, int]) -> Layo
     wanted = needed.layout.offsets().tolist()
     if np.any(evaluate(held.offset - needed.offset, {thread: np.array(source.thread_ids)})) or set(wanted) - set(where):
         return None
-    return pycute.composition(Layout.from_offsets([where[x] for x in wanted]), target.fragment_layout("A", shape))  # type: ignore[no-any-return]
+    return pycute.composition(Layout.from_offsets([where[x] for x in wanted]), target.fragment_layout("A", shape))
 
 
 def mma(

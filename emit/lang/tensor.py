@@ -51,7 +51,7 @@ class Tensor(pycute.Tensor, Named):
     @property
     def numel(self) -> int:
         """The number of elements, which must be known while tracing."""
-        count = pycute.size(self.layout)
+        count: Int = pycute.size(self.layout)
         if isinstance(count, Expr):
             raise TraceError(f"the size of {self} is known only at run time; take a tile of it with local_tile first")
         return count

@@ -1,5 +1,6 @@
 """Arithmetic on fragments, and kernels whose source is nowhere to be read."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -118,3 +119,10 @@ def test_kernels_typed_at_the_prompt():
     done = subprocess.run([sys.executable, "-i"], input=SESSION, capture_output=True, text=True, cwd=root, check=True)
     assert "sum 9" in done.stdout
     assert ":3: return, break and continue cannot leave" in done.stderr
+
+
+def test_the_reference_lists_every_name():
+    text = (Path(__file__).parents[2] / "docs" / "language.md").read_text(encoding="utf-8")
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]*`", text))))
+    assert set(lang.__all__) - words == set()
+    assert set(lang.__all__) - set(emit.__all__) <= {"copy"}
