@@ -15,6 +15,15 @@ from pycute.predicate import FALSE, TRUE
 Mask: TypeAlias = Callable[[Int], "Predicate | bool"]
 
 
+def as_mask(where: Any) -> Mask | None:
+    """A function of an element's index as it is, and a condition as one that treats all elements alike."""
+    if isinstance(where, Predicate | bool):
+        return lambda _: where
+    if isinstance(where, pycute.Tensor) or not (where is None or callable(where)):
+        raise TraceError(f"`where` here is a condition on indices, or a function that gives one, not {where!r}")
+    return where  # type: ignore[no-any-return]
+
+
 def repeats(count: int) -> tuple[Var | None, Int]:
     """The variable that an instruction repeats over (None for once), and its value."""
     if count == 1:

@@ -18,6 +18,7 @@ from emit.isa.convert import convert, convert_pair
 from emit.isa.instruction import Instruction
 from emit.lang.addresses import is_vector, leaves, repeats
 from emit.lang.copying import copy
+from emit.lang.integers import Variable
 from emit.lang.tensor import Tensor, temporary
 from emit.lang.trace import TraceError, tracer
 from pycute import Layout
@@ -30,9 +31,12 @@ _ON_INTEGERS |= {"less", "less_equal", "equal", "not_equal", "and", "or", "xor",
 
 def apply(name: str, *operands: Any) -> Tensor:
     """The elementwise operation `name`. Floats narrower than 32 bits are widened for it, and the result rounded."""
-    if name == "pow" and isinstance(operands[1], int) and 1 <= operands[1] <= 4:
-        return functools.reduce(lambda a, b: a * b, [operands[0].load()] * operands[1])  # type: ignore[no-any-return]
+    operands = tuple(x.get() if isinstance(x, Variable) else x for x in operands)
     dtype = common_type(operands)
+    if name == "pow" and isinstance(operands[1], int) and 1 <= operands[1] <= (4 if dtype in dtypes.FLOATS else 64):
+        return functools.reduce(lambda a, b: a * b, [operands[0].load()] * operands[1])  # type: ignore[no-any-return]
+    if dtype == dtypes.bool_ and name in ("add", "subtract", "multiply", "negative"):
+        dtype = dtypes.int32
     if name not in _ON_INTEGERS and dtype not in dtypes.FLOATS:
         dtype = dtypes.float32
     wide = dtypes.float32 if dtype in _NARROW_FLOATS else dtype
@@ -45,7 +49,7 @@ def apply(name: str, *operands: Any) -> Tensor:
 
 
 def common_type(operands: Sequence[Any]) -> DType:
-    """Floats win over integers and wide types over narrow. Python numbers and indices take the tensors' type."""
+    """Floats win over integers and wide types over narrow. Numbers, and indices that fit, take the tensors' type."""
     typed = [x.dtype for x in operands if isinstance(x, Tensor | np.generic)]
     floats = sorted({t for t in typed if t in dtypes.FLOATS}, key=lambda t: (t.itemsize, t.name))
     if len(floats) > 1 and floats[-1].itemsize == floats[-2].itemsize:
@@ -53,7 +57,9 @@ def common_type(operands: Sequence[Any]) -> DType:
     if floats or any(isinstance(x, float) for x in operands):
         return floats[-1] if floats else dtypes.float32
     indices = [x for x in operands if isinstance(x, int | Expr) and not isinstance(x, bool)]
-    if indices and (all(t == dtypes.bool_ for t in typed) or any(isinstance(x, Expr) for x in indices)):
+    own = np.result_type(dtypes.bool_, *typed)
+    limits = np.iinfo(own) if own.kind in "iu" else None
+    if any(not limits or (isinstance(x, Expr) and not limits.min <= x.lo <= x.hi <= limits.max) for x in indices):
         typed.append(dtypes.int32 if all(map(fits_int32, indices)) else dtypes.int64)
     dtype = np.result_type(dtypes.bool_, *typed)
     if dtype.kind == "f":
@@ -68,6 +74,8 @@ def as_operand(x: Any, dtype: DType) -> Any:
         return x if x.dtype == dtype else cast(x, dtype)
     if isinstance(x, np.generic):
         x = x.item()
+    if isinstance(x, Variable):
+        x = x.get()
     if isinstance(x, Expr | Predicate):
         return tabulate(1, lambda _: x, dtype) if dtype in _NARROW_FLOATS else x
     if not isinstance(x, int | float):
@@ -167,6 +175,8 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 def assign(dst: Tensor, value: Any) -> None:
     """`dst[:] = value`, converting the type unless that would drop a fraction."""
+    if isinstance(value, list | np.ndarray):
+        value = _listed(value, dst.dtype)
     if dst.dtype not in dtypes.FLOATS and isinstance(value, Tensor) and value.dtype in dtypes.FLOATS:
         raise TraceError(f"{value} would lose its fractions in {dst}; convert it with .astype")
     value = broadcast(as_operand(value, dst.dtype), dst)
@@ -184,9 +194,18 @@ def assign(dst: Tensor, value: Any) -> None:
     compute(elementwise("move", dst.dtype), value, into=dst)
 
 
+def _listed(values: Any, dtype: DType) -> Tensor:
+    """A list of numbers, indices and single elements, or an array of constants, as a fragment."""
+    fragment = temporary(dtype, len(values) if isinstance(values, list) else values.shape or 1)
+    for i, value in enumerate(values if isinstance(values, list) else values.ravel(order="F")):
+        fragment[i] = value
+    return fragment
+
+
 def full(shape: Any, value: Any, dtype: Any = None) -> Tensor:
-    """A fragment with every element set to `value`: a number, an index, or a fragment of that shape or of size 1."""
-    fragment = temporary(common_type([value]) if dtype is None else dtype, shape)
+    """A fragment with every element set to `value`: a number or an index; or a fragment, list or array of them."""
+    values = value if isinstance(value, list) else value.flat[:1] if isinstance(value, np.ndarray) else [value]
+    fragment = temporary(common_type(list(values)) if dtype is None else dtype, shape)
     assign(fragment, value)
     return fragment
 

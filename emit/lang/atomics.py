@@ -13,7 +13,7 @@ import pycute
 from emit import dtypes
 from emit.isa import memory
 from emit.isa.instruction import Instruction
-from emit.lang.addresses import Mask, contiguous_first, repeats, widest
+from emit.lang.addresses import Mask, as_mask, contiguous_first, repeats, widest
 from emit.lang.arithmetic import as_operand, check_shapes
 from emit.lang.copying import copy, in_order_of
 from emit.lang.integers import as_integer, cluster_blocks
@@ -38,6 +38,7 @@ def _issue(instruction: Instruction, old: Tensor | None, place: Tensor, *values:
             if value.numel > 1:
                 check_shapes(place, value)
         operands.append(as_operand(value, place.dtype))
+    where = as_mask(where)
     repeat, i = repeats(place.numel)
     arguments = [x.ref(i if x.numel > 1 else 0) if isinstance(x, Tensor) else x for x in operands]
     tracer().issue(instruction, *arguments, repeat=repeat, guard=where(i) if where else True)
@@ -51,7 +52,7 @@ def _update(op: str, tensor: Tensor, coord: Any, value: Any, where: Mask | None)
 
 
 def atomic_add(tensor: Tensor, coord: Any, value: Any, *, where: Mask | None = None, ordered: bool = False) -> Tensor:
-    """Add to `tensor[coord]` in one step, and give what it held. `where` is as for `copy`.
+    """Add to `tensor[coord]` in one step, and give what it held. `where(i)` picks among several.
 
     If `ordered`, it is also a `store_release` and a `load_acquire`: the last block counted sees the others' work.
     """

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import pycute
+from emit import dtypes
 from emit.isa import memory
 from emit.isa.arithmetic import elementwise
-from emit.lang.addresses import Mask, contiguous_first, is_vector, repeats, split_mask, widest
+from emit.lang.addresses import Mask, as_mask, contiguous_first, is_vector, repeats, split_mask, widest
+from emit.lang.control import loop, when
 from emit.lang.tensor import Tensor, temporary
 from emit.lang.trace import TraceError, tracer
 from pycute import Layout, expr
@@ -23,7 +25,7 @@ def copy(
     src: Tensor,
     dst: Tensor,
     *,
-    where: Mask | None = None,
+    where: Any = None,
     fill: Any = 0,
     atom: Any = None,
     max_bits: int = 128,
@@ -33,11 +35,15 @@ def copy(
 
     `where(i)` says whether element `i` exists; see `inside`. One that does not is neither loaded nor stored, except
     that a copy from memory to registers, or from global to shared memory, puts `fill` in its place unless that is None.
+    `where` may also be one condition for all, or a boolean fragment, which moves the elements one by one.
     `atom`, a copy atom or TiledCopy, is needed only to ask for ldmatrix, stmatrix or cp.async. `cache` is a hint for
     global memory: "always", "global" (bypass L1) or "streaming".
     """
     _check(src, dst, max_bits)
     atom = getattr(atom, "atom", atom)
+    if isinstance(where, Tensor) and (atom is None or atom.family == "universal"):
+        return _copy_chosen(src, dst, where, fill, cache)
+    where = as_mask(where)
     if atom is not None and atom.family in ("ldmatrix", "stmatrix"):
         if where is not None:
             raise TraceError(f"{atom.name} moves whole matrices, so it takes no `where`")
@@ -61,7 +67,7 @@ def copy(
 
 
 def copy_async(
-    src: Tensor, dst: Tensor, *, where: Mask | None = None, max_bits: int = 128, cache: str | None = "global"
+    src: Tensor, dst: Tensor, *, where: Any = None, max_bits: int = 128, cache: str | None = "global"
 ) -> None:
     """Start a copy from global to shared memory with cp.async; elements outside `where` become zero.
 
@@ -71,6 +77,8 @@ def copy_async(
     _check(src, dst, max_bits)
     if (src.space, dst.space) != ("global", "shared"):
         raise TraceError(f"cp.async copies from global to shared memory, not from {src.space} to {dst.space}")
+    _same_size(src, dst)
+    where = as_mask(where)
     state, itemsize, order = tracer(), src.dtype.itemsize, contiguous_first(src)
     width = widest(order, max_bits // 8, src, dst)
     while width * itemsize >= 4 and state.program.target.sm >= 80:
@@ -122,6 +130,20 @@ def _move(src: Tensor, dst: Tensor, where: Mask | None = None) -> None:
     repeat, i = repeats(_same_size(src, dst))
     move = elementwise("move", src.dtype)
     tracer().issue(move, dst.ref(i), src.ref(i), repeat=repeat, guard=where(i) if where else True)
+
+
+def _copy_chosen(src: Tensor, dst: Tensor, chosen: Tensor, fill: Any, cache: str | None) -> None:
+    count = _same_size(src, dst)
+    if chosen.dtype != dtypes.bool_ or chosen.numel not in (1, count):
+        raise TraceError(f"{chosen} is not a condition for each element of {src}")
+    if src.data is dst.data:  # the two views may overlap
+        src = src.load(where=chosen, fill=None) if src.space != "registers" else src.load()
+    fills = src.space != "registers" and (dst.space == "registers" or (src.space, dst.space) == ("global", "shared"))
+    if fills and fill is not None:
+        dst.fill(fill)
+    for i in loop(count, unroll=True):
+        with when(chosen[i % chosen.numel]):
+            copy(src._element(src.ref(i).offset), dst._element(dst.ref(i).offset), cache=cache)
 
 
 def _transfer(tensor: Tensor, fragment: Tensor, store: bool, where: Mask | None, limit: int, cache: str | None) -> None:

@@ -170,6 +170,8 @@ def as_integer(value: Any) -> Int:
 
 def as_condition(value: Any) -> Predicate:
     if isinstance(value, Tensor) and value.dtype == dtypes.bool_:
+        if value.numel != 1:
+            raise TraceError(f"a branch takes one condition, not {value}; use emit.where, or emit.reduce it")
         value = let(value) != 0
     if isinstance(value, bool | np.bool_):
         return TRUE if value else FALSE
@@ -194,13 +196,24 @@ class Variable(Named):
         return let(self._held, self._lo, self._hi)
 
     def set(self, value: Any) -> None:
-        tracer().issue(elementwise("move", self._held.dtype), self._held.ref(), as_integer(value))
+        value = as_integer(value)
+        if bounds(value)[1] < self._lo or bounds(value)[0] > self._hi:
+            raise TraceError(f"this variable stays in {self._lo}..{self._hi}, unlike {value}; give it another lo or hi")
+        tracer().issue(elementwise("move", self._held.dtype), self._held.ref(), value)
 
     def advance(self, by: Any = 1) -> Int:
         """Add to it, and give the value that it had before."""
         before = self.get()
         self.set(before + as_integer(by))
         return before
+
+    def __iadd__(self, by: Any) -> Variable:
+        self.advance(by)
+        return self
+
+    def __isub__(self, by: Any) -> Variable:
+        self.advance(-as_integer(by))
+        return self
 
     def __bool__(self) -> bool:
         raise TraceError("a variable has no value while tracing; use emit.when(v.get() != 0)")

@@ -87,14 +87,16 @@ class Tensor(pycute.Tensor, Named):
         super().__setitem__(self._coordinate(coord, self.shape), value)
 
     def _coordinate(self, coord: Any, shape: Any) -> Any:
-        from emit.lang.integers import let
+        from emit.lang.integers import Variable, as_integer
 
+        if coord is ...:
+            return None
         if isinstance(coord, tuple):
             shapes = shape if isinstance(shape, tuple) and len(shape) == len(coord) else [None] * len(coord)
             return tuple(map(self._coordinate, coord, shapes))
         if isinstance(coord, int) and shape is not None and (coord < 0 or provable(coord >= pycute.size(shape))):
             raise TraceError(f"the coordinate {coord} is outside the mode of shape {shape} in {self}")
-        return let(coord) if isinstance(coord, Tensor) else coord
+        return as_integer(coord) if isinstance(coord, Tensor | Variable) else coord
 
     def _element(self, address: Int) -> Tensor:
         lo, hi = bounds(address)
@@ -121,6 +123,12 @@ class Tensor(pycute.Tensor, Named):
 
     def __float__(self) -> float:
         raise Undecided(f"the value of {self} is known only at run time, so use emit's maths functions on it")
+
+    def __int__(self) -> int:
+        raise Undecided(f"the value of {self} is known only at run time; convert it with .astype or emit.let")
+
+    def __pos__(self) -> Tensor:
+        return self.load()
 
     def __repr__(self) -> str:
         return f"<{self.dtype} {self.data.name or 'tensor'} in {self.space}: {self.layout}>"

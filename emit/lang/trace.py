@@ -24,7 +24,14 @@ MAX_STATEMENTS = 10**6
 
 _OUR_FILES = (os.path.dirname(__file__) + os.sep, os.path.dirname(pycute.__file__) + os.sep, contextlib.__file__)
 _TABLE = os.path.dirname(inspect.getfile(Instruction)) + os.sep
-_NOT_INTEGER = re.compile(r"unsupported operand .*'(Var|Sum|Call)'|not supported between .*'(Var|Sum|Call)'")
+# What to add to the errors of Python and numpy that mean a kernel's value was taken for another kind.
+_HINTS = {
+    r"(operand|between) .*'Variable'": "Read a variable with .get()",
+    r"(operand|between) .*'_Dim3'": "Pick .x, .y or .z",
+    r"(operand|between) .*'(Var|Sum|Call)'": "For a float from an index, use emit.full(1, index, emit.float32)",
+    r"'Tensor' does not support ufuncs": "Use emit's maths functions on tensors, not numpy's",
+    r"expected an array .* got a pycute.Tensor": "That call is the host's; a kernel has emit.lang.copy and emit.mma",
+}
 _active: contextvars.ContextVar[Tracer] = contextvars.ContextVar("tracer")
 
 
@@ -254,8 +261,8 @@ def _locate(error: Exception, path: TracebackType | None) -> TraceError | None:
             ". Python's if, while, and, or, not, min, max and range act while tracing; on the GPU use emit.when, "
             "emit.loop_while, &, |, ~, emit.minimum, emit.maximum and emit.loop"
         )
-    elif _NOT_INTEGER.search(message):
-        message += ". An index takes only integers; for arithmetic in floats, use emit.full(1, index, emit.float32)"
+    elif hint := next((hint for pattern, hint in _HINTS.items() if re.search(pattern, message)), None):
+        message += f". {hint}"
     elif not isinstance(error, TraceError) and not lines[-1].file.startswith(_TABLE):
         return None
     own = (line for line in reversed(lines) if not line.file.startswith((*_OUR_FILES, _TABLE)))

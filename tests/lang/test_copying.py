@@ -104,3 +104,16 @@ def test_a_vector_never_reaches_past_the_end(length):
     y = np.zeros(16, np.float16)
     pad.launch(np.ones(length, np.float16), y, grid=1, block=1, backend="sim")  # which checks every address
     assert y.tolist() == [1] * length + [-1] * (16 - length)
+
+
+def test_masks_made_of_data_or_of_one_condition(backend):
+    @emit.kernel
+    def choose(X, Y, n):
+        x = local_tile(X, 4, 0)
+        local_tile(Y, 4, 0)[:] = x.load(where=x > 0, fill=9)
+        lang.copy(x, local_tile(Y, 4, 1), where=x < 0)
+        lang.copy(x, local_tile(Y, 4, 2), where=n > 1)
+
+    y = np.zeros(12, np.int32)
+    choose.launch(np.array([1, -2, 3, -4], np.int32), y, 1, grid=1, block=1, backend=backend)
+    assert y.tolist() == [1, 9, 3, 9, 0, -2, 0, -4, 0, 0, 0, 0]

@@ -126,3 +126,29 @@ def test_the_reference_lists_every_name():
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]*`", text))))
     assert set(lang.__all__) - words == set()
     assert set(lang.__all__) - set(emit.__all__) <= {"copy"}
+
+
+def test_an_index_takes_a_type_that_holds_it(backend):
+    top = np.array([2**32 - 1, 5], np.uint32)
+    apply(lambda x: (x + emit.block_idx.x + 1) >> 1, backend, top, result=np.array([0, 3]))
+    apply(lambda x: x + (emit.block_idx.x - 9), backend, top, result=np.array([2**32 - 10, -4]))
+
+
+def test_constants_as_lists_and_arrays(backend):
+    x, taps = np.ones((2, 3), np.float32), np.arange(6, dtype=np.float32).reshape(2, 3)
+    apply(lambda x: x * emit.full((2, 3), taps), backend, x, result=taps)
+    apply(lambda x: [x[0], 0.5, emit.block_idx.x], backend, x, result=np.array([1, 0.5, 0], np.float32))
+
+
+def test_a_variable_serves_as_an_index(backend):
+    @emit.kernel
+    def compact(X, Y):
+        kept = emit.variable()
+        for i in emit.loop(X.shape[0]):
+            with emit.when(X[i] > 0):
+                Y[kept] = X[i] * kept
+                kept += 1
+
+    y = np.full(4, -1)
+    compact.launch(np.array([4, -1, 5, 0, 6]), y, grid=1, block=1, backend=backend)
+    assert y.tolist() == [0, 5, 12, -1]
