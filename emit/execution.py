@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from emit import array, driver, dtypes, memory
 from emit.array import Array
 from emit.frame import Frame
 from emit.plan import Plan
+from emit.view import row_major
 
 Repeat = Callable[[Sequence[Any], list[int], Sequence[Any], Any], Any]
 DECLINED = object()
@@ -108,10 +110,13 @@ def repeat_on_torch(plan: Plan, gpu: driver.Device, needs_grad: bool) -> Repeat:
     It gives `DECLINED` for a call that needs the general path.
     """
     torch, ordinal = sys.modules["torch"], gpu.ordinal
-    current_stream, empty, device = torch._C._cuda_getCurrentRawStream, torch.empty, torch.device("cuda", ordinal)
+    # These are what torch.compile's own generated code calls, since their public forms cost microseconds more.
+    current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice
+    empty_here = torch._C._dynamo.guards._empty_strided_cuda
+    empty_there = functools.partial(_empty_on, torch.device("cuda", ordinal))
     mark_changed, grad_enabled = torch._C._increment_version, torch.is_grad_enabled
-    fresh = [(view.shape, getattr(torch, view.dtype.name)) for view in plan.outputs]
-    fresh += [((plan.scratch_bytes,), torch.uint8)] if plan.scratch else []
+    fresh = [(view.shape, row_major(view.shape), getattr(torch, view.dtype.name)) for view in plan.outputs]
+    fresh += [((plan.scratch_bytes,), (1,), torch.uint8)] if plan.scratch else []
     written = [slot for slot in plan.written if 0 <= slot < len(plan.inputs)]
     idle, overlaps, pairs = plan.frames.setdefault(ordinal, []), plan.overlaps, plan.overlaps.pairs
     result = plan.result if isinstance(plan.result, int) else None
@@ -125,9 +130,9 @@ def repeat_on_torch(plan: Plan, gpu: driver.Device, needs_grad: bool) -> Repeat:
                 overlaps.check(pointers)
                 break
         if fresh:
-            arrays = list(arrays)
-            for shape, dtype in fresh:
-                arrays.append(tensor := empty(shape, dtype=dtype, device=device))
+            arrays, empty = list(arrays), empty_here if current_device() == ordinal else empty_there
+            for shape, strides, dtype in fresh:
+                arrays.append(tensor := empty(shape, strides, dtype))
                 pointers.append(tensor.data_ptr())
         try:
             frame = idle.pop()
@@ -140,3 +145,7 @@ def repeat_on_torch(plan: Plan, gpu: driver.Device, needs_grad: bool) -> Repeat:
         return plan.pick(arrays) if result is None else arrays[result]
 
     return repeat
+
+
+def _empty_on(device: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+    return sys.modules["torch"].empty(shape, dtype=dtype, device=device)

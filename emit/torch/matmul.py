@@ -71,7 +71,7 @@ def linear(
 def _run(a: Any, b: Any, c: Any, out_dtype: Any, epilogue: Any, alpha: float, beta: float, math: Any) -> Any:
     _check_ranks(a, b)
     if torch.is_grad_enabled():  # Any gradient has been recorded by now.
-        a, b, c = a.detach(), b.detach(), None if c is None else c.detach()
+        a, b, c = (x.detach() if x is not None and x.requires_grad else x for x in (a, b, c))
     if c is None and alpha == 1:
         return emit.gemm(a, b, out_dtype=out_dtype, epilogue=epilogue, math=math)
     return emit.gemm(a, b, c, alpha=alpha, beta=beta, out_dtype=out_dtype, epilogue=epilogue, math=math)

@@ -25,6 +25,9 @@ def fake(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: fake_driver.stream, raising=False)
     monkeypatch.setattr(torch, "empty", lambda *args, device=None, **options: empty(*args, **options))
+    guards = torch._C._dynamo.guards
+    monkeypatch.setattr(guards, "_empty_strided_cuda", guards._empty_strided_cpu)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: int(bool(fake_driver.stream)), raising=False)
     monkeypatch.setattr(fake_driver, "owner", lambda *_: 0)
     monkeypatch.setattr(launch, "_Call", counted)
     launch._repeats.clear()
