@@ -80,9 +80,10 @@ def _attempt(function: Callable[[], Any]) -> dict[str, Any]:
 
 
 def prepare_gpu() -> None:
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # 8 times 4096 KiB, as NVIDIA advises for Hopper
-    os.environ["CUBLASLT_WORKSPACE_SIZE"] = "32768"
-    os.environ["EMIT_TUNED"] = "0"  # The figures are for calls that nobody has tuned.
+    # On Hopper PyTorch gives cuBLAS 32 MiB, but cuBLASLt less. Stating the former would slow each call on the host.
+    os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
+    os.environ["CUBLASLT_WORKSPACE_SIZE"] = "32768"  # KiB
+    os.environ["EMIT_TUNED_DIR"] = os.devnull  # The figures are for calls that nobody has tuned.
     import torch
 
     torch.manual_seed(0)
