@@ -23,9 +23,9 @@ from pycute import Layout, ceil_div
 from pycute.expr import Int, bounds, divisor_of
 
 SECTOR, LINE = 32, 128  # bytes
-ROW_BYTES = 256  # that a tile aims to take from each row, since DRAM is slow on less
 TILE_BYTES = 32768
-MAX_THREADS, MAX_TURNS = 512, 32
+MAX_THREADS, MAX_TURNS = 512, 16
+LONG = 4096  # elements, from which an axis wastes little in its last tile
 SHORT = 32  # elements, under which an axis is compiled in at its exact size if that widens the vectors
 SMALL_COPY = 2**16  # elements, under which no size is worth compiling in
 
@@ -46,10 +46,10 @@ class Tiling:
     src: Side
     dst: Side
     staging: Layout  # from the source's order to shared memory
-    rotate: int = 0
+    rotate: bool  # each of the destination's rows among the lanes, so that a warp's store starts on a sector
 
 
-def plan_tiled(builder: Builder, src: View, dst: View, **tuning: Any) -> bool:
+def plan_tiled(builder: Builder, src: View, dst: View) -> bool:
     """Add the launch if tiles suit these views, which come from `simplified`."""
     modes, itemsize = modes_of(src, dst), max(src.itemsize, dst.itemsize)
     e = Mode(1, 0, 0)
@@ -73,7 +73,8 @@ def plan_tiled(builder: Builder, src: View, dst: View, **tuning: Any) -> bool:
         apart = with_modes(whole, [(length, step), *rest])
         if length < SHORT * e.size and len(across) == 1 and rest[0][1] == length * step and dst.size >= SMALL_COPY:
             joined = with_modes(whole, [(length * rest[0][0], step), *rest[1:]])
-            return joined if vector_width(joined) > vector_width(apart) else apart
+            if vector_width(joined) > vector_width(apart) or length in (3, 5, 6):  # A power of two would waste lanes.
+                return joined
         return apart
 
     reading, writing = view("src", x, y), view("dst", y, x)
@@ -81,27 +82,18 @@ def plan_tiled(builder: Builder, src: View, dst: View, **tuning: Any) -> bool:
     if row_modes == (0, 0):
         return False
     widths = vector_width(reading), vector_width(writing)
-    shape = tuning.pop("shape", None) or _tile_shape(e.size, (x_size, y_size), row_modes, widths, itemsize)
-    # Blocks that share a sector of the destination must run together, or DRAM has to read it to merge their parts.
-    y_first = any(stride * dst.itemsize % SECTOR for stride in writing.strides[1:])
-    rotate = SECTOR * (y_first and widths[1] == 1 and dst.itemsize > 1)
-    tuning = {"rotate": rotate} | tuning
-    y_first = tuning.pop("y_first", y_first)
-    tiling = _tiling(shape, row_modes, widths, src.itemsize, dst.itemsize, **tuning)
+    # Where the destination's rows start inside sectors, neighbours along y share those. They must run together, and be
+    # few, or DRAM has to read a sector in order to merge its parts.
+    split = any(stride * dst.itemsize % SECTOR for stride in writing.strides[1:])
+    shape = _tile_shape(e.size, (x_size, y_size), row_modes, widths, itemsize, split)
+    rotate = split and max(widths) * itemsize > 1  # Single bytes are bound by instructions, which this would add to.
+    tiling = _tiling(shape, row_modes, widths, src.itemsize, dst.itemsize, rotate)
     tiles = ceil_div(x_size, shape[1]), ceil_div(y_size, shape[2])
-    threads = pycute.size(tiling.src.vectors[0])
-    grid = prod(tiles) * prod(mode.size for mode in batch)
-    builder.launch(
-        copy_tiled,
-        reading,
-        writing,
-        tiles,
-        int(y_first),
-        tiling=tiling,
-        grid=grid,
-        block=threads,
-        min_blocks=min(16, 1024 // threads),
-    )
+    # DRAM prefers long writes to long reads, if the source's neighbouring tile follows while L2 still has its edge.
+    y_first = split or 8 < tiles[1] <= 512
+    threads, grid = pycute.size(tiling.src.vectors[0]), prod(tiles) * prod(mode.size for mode in batch)
+    arguments, resident = (reading, writing, tiles, int(y_first)), min(16, 1024 // threads)
+    builder.launch(copy_tiled, *arguments, tiling=tiling, grid=grid, block=threads, min_blocks=resident)
     return True
 
 
@@ -118,7 +110,7 @@ def _axes(modes: list[Mode], e: Mode) -> tuple[list[Mode], list[Mode]] | None:
         axis, side = item = min(growing, key=lambda item: prod(mode.size for mode in item[0]))
         size, end = prod(mode.size for mode in axis), axis[-1].size * getattr(axis[-1], side)
         following = [mode for mode in modes if getattr(mode, side) == end and mode not in x + y]
-        if following and size % ROW_BYTES and size < 16 * ROW_BYTES:
+        if following and size % (2 * LINE) and size < LONG:
             axis.append(following[0])
         else:
             growing.remove(item)
@@ -130,19 +122,22 @@ def _power_above(n: int) -> int:
 
 
 def _tile_shape(
-    e: int, sizes: tuple[int, int], row_modes: tuple[int, int], widths: tuple[int, int], itemsize: int
+    e: int, sizes: tuple[int, int], row_modes: tuple[int, int], widths: tuple[int, int], itemsize: int, tall: bool
 ) -> tuple[int, int, int]:
-    """Double the shorter side of the tile until it is full. A side whose rows are joined has its exact size."""
+    """Double the shorter side of the tile until it is full. A side whose rows are joined has its exact size.
+
+    A tall tile stops widening once its source rows fill a line.
+    """
     least = [width // gcd(width, e) for width in widths]
     if 0 in row_modes:
         exact = row_modes.index(0)
         least[exact], least[1 - exact] = sizes[exact], max(least)
     sides = least
     while True:
-        room = [i for i in ((0, 1) if widths[1] * itemsize >= 16 else (1, 0)) if sides[i] < sizes[i]]
+        room = [i for i in ((1, 0) if tall else (0, 1)) if sides[i] < sizes[i]]
         if not room or 2 * e * prod(sides) > min(TILE_BYTES // itemsize, MAX_THREADS * MAX_TURNS * widths[0]):
             return e, sides[0], sides[1]
-        sides[min(room, key=sides.__getitem__)] *= 2
+        sides[room[0] if tall and e * sides[0] * itemsize >= LINE else min(room, key=sides.__getitem__)] *= 2
 
 
 @functools.lru_cache(maxsize=256)
@@ -152,14 +147,11 @@ def _tiling(
     widths: tuple[int, int],
     src_bytes: int,
     dst_bytes: int,
-    threads: int = 0,
-    rotate: int = 0,
+    rotate: bool,
 ) -> Tiling:
     (e, x, y), volume = shape, prod(shape)
-    # A thread holds about 64 bytes, in at most 32 registers.
-    threads = threads or min(
-        MAX_THREADS, max(32, _power_above(volume // min(64 // src_bytes, MAX_TURNS * widths[0]) * 2 // 3))
-    )
+    share = min(64 // src_bytes, MAX_TURNS * widths[0])  # elements, for each thread
+    threads = min(MAX_THREADS, max(32, _power_above(volume // share * 2 // 3)))
 
     def side(row: int, modes: int, width: int, itemsize: int) -> Side:
         row = row if modes else volume
@@ -272,7 +264,7 @@ class _Tile:
         else:
             offset = self.whole.offset + lang.let(self.table[row], -(2**62), 2**62, divisor=self.divisor)
         if self.tiling.rotate and side is self.tiling.dst:
-            column = (column - lang.let(offset % (self.tiling.rotate // self.whole.dtype.itemsize))) % side.row
+            column = (column - lang.let(offset % (SECTOR // self.whole.dtype.itemsize))) % side.row
         vector = self.whole.view(Layout(side.width, self.row.stride), offset + self.row(self.first_column + column))
         present = (self.first_row + row < self.row_count) & self.has(turn)
         return row * side.row + column, vector, lambda i: present & (self.first_column + column + i < self.row.shape)
