@@ -26,6 +26,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def private_cubin_cache(tmp_path_factory):
     os.environ.setdefault("EMIT_CACHE_DIR", str(tmp_path_factory.mktemp("cubins")))
+    os.environ["EMIT_TUNED_DIR"] = str(tmp_path_factory.mktemp("tuned"))
 
 
 @pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -220,7 +220,7 @@ def _multiply(
 
 def plan_problem(builder: Builder, problem: Problem, config: Any) -> None:
     """Hand a problem to the family of kernels that the configuration names, or else the fastest that serves it."""
-    config = tuned.config_for(builder, problem, config)
+    config = tuned.config_for(builder, problem, config, plan_problem)
     served = hopper_plan.serves(problem, builder.target)
     if not (served if config is None else isinstance(config, HopperConfig) or getattr(config, "mainloop", "") == "tma"):
         from emit.kernels import portable

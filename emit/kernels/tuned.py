@@ -1,31 +1,38 @@
 """The configurations that `emit.autotune` tries, and its memory of the winners.
 
-A winner is a small JSON file in a folder for its device, so processes that tune at once lose none of each other's. It
-only ever picks among today's candidates: one that is damaged, or names no candidate, leaves the choice to the model.
+A winner is a small JSON file in a folder for its device, so processes that tune at once lose none of each other's. One
+that is damaged, or that the planner refuses, leaves the choice to the model. A field that is unknown is skipped.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import json
 import os
 import re
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from emit import cache, driver
+from emit import driver
 from emit.errors import DriverError
 from emit.export import replacing
 from emit.kernels import hopper_choice, hopper_plan
+from emit.kernels.block_order import BlockSwizzle
+from emit.kernels.hopper_config import HopperConfig
 from emit.kernels.mma_core import MmaCore
 from emit.kernels.problem import Problem
-from emit.plan import Builder
+from emit.plan import Builder, Plan
 from emit.target import Target
 from emit.view import Scalar, View
 
 FORMAT = 1
+_KINDS: dict[str, Any] = {"HopperConfig": HopperConfig, "MmaCore": MmaCore, "BlockSwizzle": BlockSwizzle}
+_TRUSTED = 8  # of the model's favourites, which are tried however alike they are
 _TILES = ((128, 128), (64, 64), (128, 64), (64, 128), (256, 128), (128, 256), (32, 32))
 
 
@@ -35,24 +42,32 @@ class Probe:
     problem: Problem | None = None
 
 
-def config_for(builder: Builder, problem: Problem, config: Any) -> Any:
-    """The caller's configuration, or else the one remembered for this problem, or else None."""
+def config_for(builder: Builder, problem: Problem, config: Any, plan: Callable[..., None]) -> Any:
+    """The caller's configuration, or else the one remembered for this problem if `plan` takes it, or else None."""
     if isinstance(config, Probe):
         config.problem = problem
         return None
-    if config is None and os.environ.get("EMIT_TUNED") != "0":
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, DriverError):
+    if config is None:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, ArithmeticError, DriverError):
             stored = json.loads(_path(problem, builder.target, builder.sms).read_bytes())
             if stored["format"] == FORMAT and stored["config"] is not None:
-                offered = candidates(problem, builder.target, builder.sms)
-                return next((each for each in offered if _spelt(each) == stored["config"]), None)
+                remembered = _rebuilt(stored["config"])
+                plan(Builder(Plan(builder.target, builder.sms, (), [])), problem, remembered)
+                return remembered
     return config
 
 
 def candidates(problem: Problem, target: Target, sms: int) -> list[Any]:
     """The likeliest come first. A planner may still refuse some."""
     if hopper_plan.serves(problem, target):
-        return hopper_choice.candidates(problem, sms)
+        # Where the model is wrong, it is wrong about a whole kind, so each kind gets a turn before any has a second.
+        seen: Counter[Any] = Counter()
+        turns = {}
+        for rank, config in enumerate(hopper_choice.candidates(problem, sms)):
+            kind = config.tile, config.splits > 1, config.cluster == (1, 1)
+            turns[config] = seen[kind] * (rank >= _TRUSTED)
+            seen[kind] += 1
+        return sorted(turns, key=turns.__getitem__)
     return [
         MmaCore((*tile, depth // problem.a.itemsize), stages=stages)
         for tile, depth, stages in itertools.product(_TILES, (64, 128), (3, 4) if target.sm >= 80 else (2,))
@@ -62,8 +77,7 @@ def candidates(problem: Problem, target: Target, sms: int) -> list[Any]:
 def remember(problem: Problem, target: Target, sms: int, config: Any, microseconds: float) -> None:
     """A `config` of None stands for the model's choice."""
     path = _path(problem, target, sms)
-    entry = {"format": FORMAT, "problem": _described(problem), "config": config and _spelt(config), "us": microseconds}
-    cache.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    entry = {"format": FORMAT, "problem": _described(problem), "config": _plain(config), "us": microseconds}
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(json.dumps(entry, indent=1).encode())
@@ -71,7 +85,9 @@ def remember(problem: Problem, target: Target, sms: int, config: Any, microsecon
 
 def _path(problem: Problem, target: Target, sms: int) -> Path:
     device = re.sub(r"\W+", "-", f"{driver.device().name} {target} {sms}")
-    return cache.folder() / "tuned" / device / f"{cache.key(FORMAT, _described(problem))[:32]}.json"
+    name = hashlib.sha256(json.dumps(_described(problem), sort_keys=True).encode()).hexdigest()[:32]
+    default = os.path.join(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "pycute-emit", "tuned")
+    return Path(os.path.expanduser(os.environ.get("EMIT_TUNED_DIR") or default), device, f"{name}.json")
 
 
 def _described(problem: Problem) -> dict[str, Any]:
@@ -79,7 +95,8 @@ def _described(problem: Problem) -> dict[str, Any]:
 
     def text(x: Any) -> str:
         if isinstance(x, View):
-            return f"{x.dtype} {x.shape}:{x.strides} aligned to {x.alignment}"
+            strides = tuple(stride * (size > 1) for size, stride in zip(x.shape, x.strides, strict=True))
+            return f"{x.dtype} {x.shape}:{strides} aligned to {x.alignment}"
         if isinstance(x, tuple):
             return ", ".join(map(text, x))
         return "a number" if isinstance(x, Scalar) else getattr(x, "__qualname__", type(x).__name__)
@@ -89,7 +106,14 @@ def _described(problem: Problem) -> dict[str, Any]:
     return {name: text(x) for name, x in parts.items() if x not in (None, ())} | {"math": problem.math}
 
 
-def _spelt(config: Any) -> dict[str, str]:
-    """Defaults are left out, so that a field added in a later release does not spoil what is stored."""
-    changed = (field.name for field in dataclasses.fields(config) if getattr(config, field.name) != field.default)
-    return {"kind": type(config).__name__} | {name: repr(getattr(config, name)) for name in changed}
+def _plain(x: Any) -> Any:
+    if type(x).__name__ not in _KINDS:
+        return x
+    return {"kind": type(x).__name__} | {field.name: _plain(getattr(x, field.name)) for field in dataclasses.fields(x)}
+
+
+def _rebuilt(x: Any) -> Any:
+    if not isinstance(x, dict):
+        return tuple(x) if isinstance(x, list) else x
+    kind = _KINDS[x["kind"]]
+    return kind(**{field.name: _rebuilt(x[field.name]) for field in dataclasses.fields(kind) if field.name in x})

@@ -1,5 +1,7 @@
 import contextlib
 import json
+import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,8 +17,8 @@ A, B = np.ones((200, 264), np.float16), np.ones((264, 136), np.float16)
 
 @pytest.fixture(autouse=True)
 def folder(monkeypatch, tmp_path):
-    monkeypatch.setenv("EMIT_CACHE_DIR", str(tmp_path))
-    yield tmp_path / "tuned"
+    monkeypatch.setenv("EMIT_TUNED_DIR", str(tmp_path))
+    yield tmp_path
     launch.forget_plans()
 
 
@@ -62,7 +64,8 @@ def test_an_unusable_file_leaves_the_choice_to_the_model(gpu, folder):
     emit.autotune(A, B, candidates=4, progress=False)
     (path,) = folder.glob("*/*")
     entry = json.loads(path.read_text())
-    for text in ("", "[]", json.dumps(entry | {"format": 2}), json.dumps(entry | {"config": {"tile": "(7, 7)"}})):
+    refused = entry | {"config": entry["config"] | {"tile": [7, 7]}}
+    for text in ("", "[]", json.dumps(entry | {"format": 2}), json.dumps(entry | {"config": 3}), json.dumps(refused)):
         path.write_text(text)
         launch.forget_plans()
         assert emit.plan_gemm(A, B).config == usual
@@ -71,8 +74,15 @@ def test_an_unusable_file_leaves_the_choice_to_the_model(gpu, folder):
 def test_tuning_can_be_switched_off(gpu, monkeypatch):
     usual = emit.plan_gemm(A, B).config
     emit.autotune(A, B, candidates=4, progress=False)
-    monkeypatch.setenv("EMIT_TUNED", "0")
+    monkeypatch.setenv("EMIT_TUNED_DIR", os.devnull)
     assert emit.plan_gemm(A, B).config == usual
+
+
+def test_files_of_format_1_still_open(gpu, monkeypatch):
+    monkeypatch.setenv("EMIT_TUNED_DIR", str(Path(__file__).parents[1] / "data" / "tuned"))
+    hopper, portable = emit.plan_gemm(A, B).config, emit.plan_gemm(A, B, arch="sm_80", epilogue="relu").config
+    assert (hopper.tile, hopper.warpgroups, hopper.stages) == ((64, 48), 1, 5)
+    assert (portable.tile, portable.stages) == ((64, 128, 32), 3)
 
 
 def test_bad_calls_say_why(gpu):
