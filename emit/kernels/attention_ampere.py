@@ -12,7 +12,8 @@ from emit.lang import Tensor
 from pycute import Layout, TiledMMA, ceil_div, copy_atom, gmma_atom, local_tile, make_identity_tensor, tile_to_shape
 from pycute.expr import Int
 
-STAGES = 2
+WARPS, STAGES = 4, 2
+TILES = {64: (128, 64), 128: (128, 32)}  # queries and keys, by head size: as many as the registers hold
 
 
 @kernel
@@ -24,22 +25,22 @@ def ampere_attention(
     scale: Tensor,
     *,
     head: int,
-    shape: tuple[int, int],
     causal: bool,
     negate: bool,
 ) -> None:
     """D = softmax(Q K^T) V, in base 2 with the scores times `scale`. Each is (token, feature, head, batch).
 
-    A block has one tile of one head's queries, and takes the keys a block at a time: `shape` says how many of each.
+    A block has one tile of one head's queries, and takes the keys a block at a time.
     """
-    (rows, keys), thread, warps = shape, lang.thread_idx.x, lang.block_threads() // 32
+    rows, keys = shape = TILES[head]
+    thread = lang.thread_idx.x
     inputs = "F16F16" if Q.dtype == dtypes.float16 else "BF16BF16"
-    mma = TiledMMA(f"SM80_16x8x16_F32{inputs}F32_TN", (warps, 1, 1), (16 * warps, 16, 16))
+    mma = TiledMMA(f"SM80_16x8x16_F32{inputs}F32_TN", (WARPS, 1, 1), (16 * WARPS, 16, 16))
     swizzled = gmma_atom("K_SW128", 16)  # which suits ldmatrix too
     sQ = lang.shared(Q.dtype, tile_to_shape(swizzled, (rows, head)))
     sK = lang.shared(K.dtype, tile_to_shape(swizzled, (keys, head, STAGES)))
     sV = lang.shared(V.dtype, tile_to_shape(swizzled, (keys, head, STAGES)))
-    vectors = pycute.make_tiled_copy(copy_atom("UniversalCopy<uint128_t>", 16), Layout((4 * warps, 8), (8, 1)), (1, 8))
+    vectors = pycute.make_tiled_copy(copy_atom("UniversalCopy<uint128_t>", 16), Layout((4 * WARPS, 8), (8, 1)), (1, 8))
     mover = vectors.get_slice(thread)
 
     tiles = ceil_div(Q.shape[0], rows)

@@ -33,7 +33,6 @@ class Tiling:
     stages: int = 2  # of keys, and of values
     query_stages: int = 2
     slots: int = 2  # pieces of the result that a warp can have on their way out
-    cluster: int = 1  # blocks, with neighbouring queries, that share their loads of keys and values
     queries_in_registers: bool = False
     take_turns: bool = True
 
@@ -83,8 +82,8 @@ def hopper_attention(
     sK = lang.shared(K.dtype, tile_to_shape(along_features, (keys, head, tiling.stages)))
     sV = lang.shared(V.dtype, tile_to_shape(along_features, (keys, head, tiling.stages)))
     queries = Ring(sQ, TmaPipeline(tiling.query_stages, 4 * consumers, name="queries"))
-    key_ring = Ring(sK, TmaPipeline(tiling.stages, consumers * tiling.cluster, name="keys"))
-    value_ring = Ring(sV, TmaPipeline(tiling.stages, consumers * tiling.cluster, name="values"))
+    key_ring = Ring(sK, TmaPipeline(tiling.stages, consumers, name="keys"))
+    value_ring = Ring(sV, TmaPipeline(tiling.stages, consumers, name="values"))
     mQ, mK, mV = map(lang.tma_tensor, (Q, K, V))
     splits, mD = (D.sums.shape[4], None) if isinstance(D, Partials) else (1, lang.tma_tensor(D))
     lang.publish_mbarriers()
@@ -92,11 +91,11 @@ def hopper_attention(
     lang.release_later_grids()
 
     def jobs() -> Iterator[tuple[Int, Work]]:
-        block = lang.let(lang.block_idx.x // tiling.cluster, hi=2**12)
-        blocks = lang.let(lang.grid_dim.x // tiling.cluster, hi=2**12)
+        block = lang.let(lang.block_idx.x, hi=2**12)
+        blocks = lang.let(lang.grid_dim.x, hi=2**12)
         for turn in lang.loop(order.turns(block, blocks), unroll=1):
             tile, rest = order.place(turn, block, blocks)
-            tile = lang.let(tile * tiling.cluster + lang.cluster_rank(), 0, MAX_TOKENS // rows)
+            tile = lang.let(tile, 0, MAX_TOKENS // rows)
             split, h, batch = pycute.idx2crd(rest, (splits, Q.shape[2], Q.shape[3]))
             seen = lang.let(key_blocks(tile * rows, K.shape[0], tiling.tile, causal), 1, MAX_TOKENS // keys)
             first, end = (
@@ -131,20 +130,13 @@ def hopper_attention(
 
 
 def _stream(source: Any, ring: Ring, jobs: Iterator[tuple[Int, Work]], sharing: Int, tiling: Tiling) -> None:
-    """Load the keys, or the values, of every job. Each block of a cluster loads a part for all."""
-    part, shape = lang.cluster_rank(), (tiling.keys // tiling.cluster, tiling.head)
-    everyone = 2**tiling.cluster - 1 if tiling.cluster > 1 else None
-    loaded = lang.variable()
+    """Load the keys, or the values, of every job. `sharing` heads of queries use each of their heads."""
+    shape, loaded = (tiling.keys, tiling.head), lang.variable()
     for _, work in jobs:
         of_head = source[None, None, lang.let(work.head // sharing), lang.let(work.batch)]
         for j in lang.loop(work.blocks, unroll=1):
             stage, full = ring.pipeline.acquire(loaded.advance(), 2 * tiling.keys * tiling.head)
-            block = local_tile(of_head, shape, ((work.last - j) * tiling.cluster + part, 0))
-            lang.tma_load(block, local_tile(ring.stages[None, None, stage], shape, (part, 0)), full, multicast=everyone)
-    if tiling.cluster > 1:
-        lang.comment("The other blocks' consumers arrive on this block's barriers, so it must outlast them.")
-        for back in range(tiling.stages):
-            ring.pipeline.wait_released(loaded.get() - 1 - back)
+            lang.tma_load(local_tile(of_head, shape, (work.last - j, 0)), ring.stages[None, None, stage], full)
 
 
 def _consume(
@@ -175,9 +167,8 @@ def _consume(
     softmax = RunningSoftmax(qk, scale, S)
 
     def release(ring: Ring, step: Int) -> None:
-        peer = lang.thread_idx.x % 128
-        with lang.when(peer < tiling.cluster):
-            ring.pipeline.release(step, peer)
+        with lang.when(lang.thread_idx.x % 128 == 0):
+            ring.pipeline.release(step)
 
     def release_queries(turn: Int, condition: Any = True) -> None:
         with lang.when((lang.lane_idx() == 0) & condition):

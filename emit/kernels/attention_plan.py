@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from emit import dtypes
-from emit.kernels.attention_ampere import ampere_attention
+from emit.kernels.attention_ampere import TILES, WARPS, ampere_attention
 from emit.kernels.attention_hopper import Tiling, hopper_attention
 from emit.kernels.attention_order import balanced_order
 from emit.kernels.attention_splits import Partials, plan_merge, plan_partials
@@ -102,11 +102,9 @@ def plan_attention(
 
 def _launch_ampere(builder: Builder, views: list[View], scale: Any, causal: bool, negate: bool, config: Any) -> None:
     queries, head, heads, batch = views[0].shape
-    builder.config = rows, keys, warps = config or (128, 64, 8)
-    sizes: dict[str, Any] = {"grid": ceil_div(queries, rows) * heads * batch, "block": 32 * warps}
-    builder.launch(
-        ampere_attention, *views, scale, **sizes, head=head, shape=(rows, keys), causal=causal, negate=negate
-    )
+    rows, _ = builder.config = TILES[head]
+    grid, block = ceil_div(queries, rows) * heads * batch, 32 * WARPS
+    builder.launch(ampere_attention, *views, scale, grid=grid, block=block, head=head, causal=causal, negate=negate)
 
 
 def _launch_hopper(builder: Builder, views: list[View], scale: Any, causal: bool, negate: bool, config: Any) -> None:
@@ -114,10 +112,10 @@ def _launch_hopper(builder: Builder, views: list[View], scale: Any, causal: bool
     queries, head, heads, batch = q.shape
     builder.config = tiling, splits = config or _choose(q.shape, k.shape[0], causal, builder.sms)
     costs = _costs(queries, k.shape[0], causal, tiling, splits)
-    blocks = min(len(costs) * splits * heads * batch, max(1, builder.sms // tiling.cluster))
+    blocks = min(len(costs) * splits * heads * batch, builder.sms)
     order = balanced_order(costs, splits * heads * batch, blocks, ceil_div(4 * head * k.shape[0] * k.shape[2], heads))
     results = d if splits == 1 else plan_partials(builder, d, splits)
-    sizes: dict[str, Any] = {"grid": blocks * tiling.cluster, "block": tiling.threads, "cluster": tiling.cluster}
+    sizes: dict[str, Any] = {"grid": blocks, "block": tiling.threads}
     builder.launch(
         hopper_attention, q, k, v, results, scale, order, **sizes, tiling=tiling, causal=causal, negate=negate
     )
@@ -127,7 +125,7 @@ def _launch_hopper(builder: Builder, views: list[View], scale: Any, causal: bool
 
 def _costs(queries: int, keys: int, causal: bool, tiling: Tiling, splits: int) -> list[float]:
     """The time for each of a head's jobs, in blocks of keys. Starting one and storing its results take about one."""
-    rows = tiling.tile[0] * tiling.cluster
+    rows = tiling.tile[0]
     ends = range(rows, queries + rows, rows)
     return [ceil_div(min(keys, end) if causal else keys, tiling.keys * splits) + 1.0 for end in ends]
 

@@ -16,10 +16,11 @@ from emit.plan import Builder
 from emit.target import MAX_CLUSTER, MAX_THREADS
 from emit.view import View
 from pycute import Layout, ceil_div, local_tile, make_identity_tensor
-from pycute.expr import Int
+from pycute.expr import Int, bounds
 
 _TYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 LEAST_THREADS = 128  # in a block, which takes several rows if they are short
+LEAST_PEELED = 8192  # From this length a block has one row, and unaligned ones are worth splitting at their vectors.
 HELD_BYTES = 128  # of a row in each thread, once widened: half of the registers that a full block allows
 
 
@@ -52,15 +53,26 @@ def plan_softmax(builder: Builder, x: View, out: View | None, *, config: Any = N
     rows, flat_x, flat_out = x.size // length, x.try_reshape(-1, length), out.try_reshape(-1, length)
     if flat_x and flat_out:
         x, out = flat_x, flat_out
-    vector = min(max(1, view.alignment // view.itemsize) if view.strides[-1] == 1 else 1 for view in (x, out))
-    most_blocks = MAX_CLUSTER if builder.target.sm >= 90 else 1
-    most_values = HELD_BYTES // max(4, x.itemsize)
-    builder.config = blocks, threads, values = config or _choose(length, vector, most_values, most_blocks)
+    vector, flat_length = _vector(x, out), None
+    flat_x, flat_out = x.try_reshape(-1), out.try_reshape(-1)
+    if length >= LEAST_PEELED and flat_x and flat_out and _vector(flat_x, flat_out) > vector:
+        x, out, vector, flat_length = flat_x, flat_out, _vector(flat_x, flat_out), length
+    most_values, most_blocks = HELD_BYTES // max(4, x.itemsize), MAX_CLUSTER if builder.target.sm >= 90 else 1
+    # The largest clusters leave SMs idle, which costs more than reading 16-bit rows again from L2.
+    crowded = x.itemsize == 2 and rows > builder.sms and 2 * length > most_blocks * MAX_THREADS * most_values
+    builder.config = blocks, threads, values = config or _choose(
+        length, vector, most_values, 1 if crowded else most_blocks
+    )
     block = max(threads, LEAST_THREADS)
     function = softmax_in_registers if length <= blocks * threads * values else softmax_in_two_passes
     sizes: dict[str, Any] = {"grid": blocks * ceil_div(rows, block // threads), "block": block, "cluster": blocks}
-    builder.launch(function, x.T, out.T, **sizes, threads=threads, values=values, vector=vector)
+    chunk = Layout((threads, (vector, values // vector)), (vector, (1, vector * threads)))
+    builder.launch(function, x.T, out.T, flat_length, **sizes, chunk=chunk)
     return result
+
+
+def _vector(*views: View) -> int:
+    return min(max(1, view.alignment // view.itemsize) if view.strides[-1] == 1 else 1 for view in views)
 
 
 def _choose(length: int, vector: int, most_values: int, most_blocks: int) -> tuple[int, int, int]:
@@ -77,33 +89,60 @@ def _choose(length: int, vector: int, most_values: int, most_blocks: int) -> tup
 
 
 class _Rows:
-    """A block's rows, cut into chunks of `threads * values` columns."""
+    """A block's rows, cut into chunks that `chunk`, a thread-value layout, shares out.
 
-    def __init__(self, X: Tensor, threads: int, values: int, vector: int) -> None:
+    If the arrays are flat, with rows of `length` that start anywhere, the chunks cover only a row's whole vectors.
+    The few elements before and after those go one to a thread, as an extra value of chunk 0.
+    """
+
+    def __init__(self, X: Tensor, length: Int | None, chunk: Layout) -> None:
+        threads, vector = pycute.size(chunk[0]), pycute.size(chunk[1][0])
+        self.chunk, self.values, self.flat = chunk, pycute.size(chunk[1]), length is not None
         self.owners = Layout((threads, lang.block_threads() // threads))
         self.lane, row = pycute.idx2crd(lang.thread_idx.x, self.owners.shape)
         self.row = lang.block_idx.x // lang.cluster_blocks() * self.owners.shape[1] + row
-        self.exists = self.row < pycute.size(X.shape[1:]) if threads < lang.block_threads() else True
-        self.chunk = Layout((threads, (vector, values // vector)), (vector, (1, vector * threads)))
+        self.columns, self.exists = X.shape[0], True
+        if length is not None:
+            first, end = self.row * length, (self.row + 1) * length
+            self.start = lang.let(pycute.round_up(first, vector))
+            self.columns = lang.let(end // vector * vector - self.start, vector, bounds(length)[1])
+            before = self.lane < vector
+            self.extra = lang.let(lang.where(before, first, self.start + self.columns - vector) + self.lane)
+            self.has_extra = self.extra < lang.where(before, self.start, end)
+        elif threads < lang.block_threads():
+            self.exists = self.row < pycute.size(X.shape[1:])
 
-    def part(self, row: Any, chunk: Int) -> Any:
-        return pycute.composition(local_tile(row, pycute.size(self.chunk), chunk), self.chunk)[self.lane, None]
+    def load(self, X: Tensor, index: Int) -> Tensor:
+        x = lang.registers(dtypes.float64 if X.dtype == dtypes.float64 else dtypes.float32, self.values + self.flat)
+        if self.flat:
+            extra = X.view(Layout(1), self.extra).load(where=self.has_extra & (index == 0), fill=-math.inf)
+        x.view(Layout(self.values), 0)[:] = self._part(self._row(X), index).load(
+            where=self._mask(index), fill=-math.inf
+        )
+        if self.flat:
+            x[self.values] = extra
+        return x
 
-    def where(self, X: Tensor, chunk: Int) -> Any:
-        columns = self.part(make_identity_tensor(X.shape[0]), chunk)
-        return lambda i: pycute.elem_less(columns[i], X.shape[0]) & self.exists
-
-    def load(self, X: Tensor, chunk: Int) -> Tensor:
-        gX = self.part(pycute.group(X, 1)[None, self.row], chunk)
-        x: Tensor = gX.load(where=self.where(X, chunk), fill=-math.inf)
-        return x.astype(dtypes.float32) if x.dtype.itemsize < 4 else x
-
-    def store(self, y: Tensor, Y: Tensor, chunk: Int) -> None:
-        gY = self.part(pycute.group(Y, 1)[None, self.row], chunk)
-        lang.copy(y.astype(Y.dtype), gY, where=self.where(Y, chunk))
+    def store(self, y: Tensor, Y: Tensor, index: Int) -> None:
+        lang.copy(
+            y.view(Layout(self.values), 0).astype(Y.dtype), self._part(self._row(Y), index), where=self._mask(index)
+        )
+        if self.flat:
+            with lang.when(self.has_extra & (index == 0)):
+                Y[self.extra] = y[self.values]
 
     def reduce(self, x: Tensor, op: str) -> Tensor:
         return lang.reduce(lang.reduce(x, op), op, 0, over=self.owners)
+
+    def _row(self, X: Tensor) -> Any:
+        return X.view(Layout(self.columns), self.start) if self.flat else pycute.group(X, 1)[None, self.row]
+
+    def _part(self, row: Any, index: Int) -> Any:
+        return pycute.composition(local_tile(row, pycute.size(self.chunk), index), self.chunk)[self.lane, None]
+
+    def _mask(self, index: Int) -> Any:
+        columns = self._part(make_identity_tensor(self.columns), index)
+        return lambda i: pycute.elem_less(columns[i], self.columns) & self.exists
 
 
 def _exp(x: Tensor) -> Tensor:
@@ -111,9 +150,9 @@ def _exp(x: Tensor) -> Tensor:
 
 
 @kernel
-def softmax_in_registers(X: Tensor, Y: Tensor, *, threads: int, values: int, vector: int) -> None:
+def softmax_in_registers(X: Tensor, Y: Tensor, length: Int | None, *, chunk: Layout) -> None:
     """Y = softmax(X) along mode 0. Each block of a cluster holds one chunk."""
-    rows, blocks = _Rows(X, threads, values, vector), lang.cluster_blocks()
+    rows, blocks = _Rows(X, length, chunk), lang.cluster_blocks()
     lang.wait_for_earlier_grids()
     x = rows.load(X, lang.cluster_rank())
     peak = rows.reduce(x, "max")
@@ -141,14 +180,15 @@ def _share_of_cluster(peak: Tensor, total: Tensor) -> Tensor:
 
 
 @kernel
-def softmax_in_two_passes(X: Tensor, Y: Tensor, *, threads: int, values: int, vector: int) -> None:
+def softmax_in_two_passes(X: Tensor, Y: Tensor, length: Int | None, *, chunk: Layout) -> None:
     """Y = softmax(X) along mode 0. The first pass keeps each thread's maximum and sum so far."""
-    rows, chunks = _Rows(X, threads, values, vector), ceil_div(X.shape[0], threads * values)
+    rows = _Rows(X, length, chunk)
+    chunks = ceil_div(rows.columns, pycute.size(chunk))
     wide = dtypes.float64 if X.dtype == dtypes.float64 else dtypes.float32
     peak, total = lang.full(1, float(np.finfo(wide).min), wide), lang.full(1, 0, wide)
     lang.wait_for_earlier_grids()
-    for chunk in lang.loop(chunks):
-        x = rows.load(X, chunk)
+    for index in lang.loop(chunks):
+        x = rows.load(X, index)
         higher = lang.maximum(peak, lang.reduce(x, "max"))
         total[:] = total * _exp(peak - higher) + lang.reduce(_exp(x - higher))
         peak[:] = higher

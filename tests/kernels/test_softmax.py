@@ -24,7 +24,9 @@ def check(x, backend, out=None, arch=None):
 
 
 @pytest.mark.parametrize("dtype", [emit.bfloat16, emit.float32])
-@pytest.mark.parametrize("shape", [(131, 1), (70, 5), (9, 264), (2, 3, 1023), (3, 5000), (1, 32768), (2, 40001)])
+@pytest.mark.parametrize(
+    "shape", [(131, 1), (70, 5), (9, 264), (2, 3, 1023), (3, 5000), (1, 32768), (9, 8195), (2, 40001)]
+)
 def test_every_length(backend, dtype, shape):
     check(normal(shape, dtype), backend)
 
@@ -60,7 +62,9 @@ def test_refusals():
         emit.softmax(normal(4), out=normal(5), backend="sim")
 
 
-@pytest.mark.parametrize(("dtype", "length"), [(emit.bfloat16, 32768), (emit.float32, 50257), (emit.float32, 10**6)])
+@pytest.mark.parametrize(
+    ("dtype", "length"), [(emit.bfloat16, 32768), (emit.bfloat16, 32767), (emit.float32, 50257), (emit.float32, 10**6)]
+)
 def test_compiles_without_spills(dtype, length):
     (kernel,) = plan_for(plan_softmax, (View(0, dtype, (64, length), (length, 1)), None), {}, "sm_90a").kernels
     assert " 0 bytes spill stores" in kernel.log

@@ -25,7 +25,6 @@ ORDERING = re.compile(r"sync|barrier_(?!init)|arrive|wait|commit|fence|release")
 
 # Statements that no call can be shown to need: a file, an instruction, and why a GPU wants one such statement there.
 ONLY_ON_HARDWARE = [
-    ("attention_hopper.py", "mbarrier_wait", "never runs: it keeps ptxas from moving the exponentials past a wait"),
     ("attention_hopper.py", "barrier_sync", "takes the last arrival, so that no barrier is left half full at exit"),
 ]
 
