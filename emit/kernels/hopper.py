@@ -37,6 +37,7 @@ class Work(NamedTuple):
     batch: Int
     first: Int  # K tile
     steps: Int
+    is_first: Any
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def hopper_gemm(
     product has a second A and B, whose sums join the first's.
     """
     assert config.stages is not None
-    tile_k = TILE_K_BYTES // A.dtype.itemsize
+    tile_k = config.depth * TILE_K_BYTES // A.dtype.itemsize
     sA = lang.shared(A.dtype, _stage_layout(A, config.tile[0], tile_k, config.stages))
     sB = lang.shared(B.dtype, _stage_layout(B, config.tile[1], tile_k, config.stages))
     writer = ResultWriter(D, config, delay)
@@ -112,18 +113,17 @@ def _work(schedule: Schedule, config: HopperConfig, k_tiles: Int) -> Iterator[Wo
         m, n = config.block_order.tile(index, schedule.tiles_m, schedule.tiles_n)
         m, n = m * config.cluster[0] + rank_m, n * config.cluster[1] + rank_n
         if schedule.splits is None:
-            yield Work(m, n, result, result, 0, k_tiles)
+            yield Work(m, n, result, result, 0, k_tiles, job < clusters)
         else:
             share = ceil_div(k_tiles, schedule.splits)
             first = lang.let(result % schedule.splits * share, 0, 2**25)
             steps = lang.let(lang.minimum(share, k_tiles - first), 1, 2**25)
-            yield Work(m, n, result, result // schedule.splits, first, steps)
+            yield Work(m, n, result, result // schedule.splits, first, steps, job < clusters)
 
 
 def _produce(terms: list[list[Any]], ring: Ring, tiles: Iterator[Work], config: HopperConfig) -> None:
     cluster = Layout(config.cluster)
     rank = idx2crd(lang.cluster_rank(), config.cluster)
-    x = dict(config.x)
 
     def part(mode: int, operand: Any, staged: Tensor, at: tuple[Int, Int, Int]) -> tuple[Any, Tensor]:
         """The blocks that need the same tile of A (mode 0) or B (mode 1) each load one part of it for all."""
@@ -141,12 +141,12 @@ def _produce(terms: list[list[Any]], ring: Ring, tiles: Iterator[Work], config: 
 
     staged = ring.sA, ring.sB
     counts = [ceil_div(operand.shape[0], extent) for operand, extent in zip(terms[0], config.tile, strict=True)]
-    loaded = lang.variable()
+    cursor = ring.pipeline.cursor()
     for work in tiles:
         # TMA fills rows past the end slowly, so a tile that only completes a cluster loads its neighbour's instead.
         tile = [lang.let(lang.minimum(work[mode], counts[mode] - 1), 0, name=f"tile_{'mn'[mode]}") for mode in (0, 1)]
         batch = lang.let(work.batch)
-        with lang.when(loaded.get() == 0):
+        with lang.when(work.is_first):
             lang.comment("The kernel before may still be writing, but L2 is coherent, so it can be warmed already.")
             for mode in (0, 1):
                 # Blocks that will read the same rows take a K tile each: asking twice is slower than not asking.
@@ -155,23 +155,18 @@ def _produce(terms: list[list[Any]], ring: Ring, tiles: Iterator[Work], config: 
                     at = tile[mode], work.first + k, batch
                     lang.tma_prefetch(*part(mode, terms[0][mode], staged[mode][None, None, 0], at))
             lang.wait_for_earlier_grids()
-            if not x.get("late"):
-                lang.release_later_grids()
+            lang.release_later_grids()
         for term in terms:
-            start = loaded.advance(work.steps)
             for k in lang.loop(work.steps, unroll=1):
-                stage, full = ring.pipeline.acquire(start + k, config.stage_bytes)
+                stage, full = ring.pipeline.acquire(cursor.advance(), config.stage_bytes)
                 for mode in (0, 1):
                     at = tile[mode], work.first + k, batch
                     source, landing = part(mode, term[mode], staged[mode][None, None, stage], at)
                     lang.tma_load(source, landing, full, multicast=receivers(mode))
-    if x.get("late"):
-        lang.release_later_grids()
     if size(cluster) > 1:
         lang.comment("The other blocks' consumers arrive on this block's barriers, so it must outlast them.")
-        end = loaded.get()
-        for back in lang.loop(ring.pipeline.stages, unroll=1):
-            ring.pipeline.wait_released(end - ring.pipeline.stages + back)
+        for _ in lang.loop(ring.pipeline.stages, unroll=1):
+            ring.pipeline.wait_free(cursor.advance())
 
 
 def _consume(
@@ -189,21 +184,26 @@ def _consume(
     promote = ring.sA.dtype in dtypes.FLOAT8S
     peer = lang.thread_idx.x % 128
 
-    def release(step: Int, condition: Any = True) -> None:
-        with lang.when((peer < prod(config.cluster)) & condition):
-            ring.pipeline.release(step, peer)
+    cursor = ring.pipeline.cursor()
+    if not promote:
+        in_use = lang.variable(hi=ring.pipeline.stages - 1)  # the stage that the wgmmas in flight are reading
 
-    def multiply(acc: Tensor, step: Int, k: Int, negate: bool) -> None:
-        stage = ring.pipeline.wait(step)
+    def release(stage: Int, condition: Any = True) -> None:
+        with lang.when((peer < prod(config.cluster)) & condition):
+            ring.pipeline.release(stage, peer)
+
+    def multiply(acc: Tensor, k: Int, negate: bool) -> None:
+        stage = ring.pipeline.wait(cursor.advance())
         lang.wgmma_fence()
         lang.mma(mma, acc, tA[None, None, None, stage], tB[None, None, None, stage], accumulate=k > 0, negate=negate)
         lang.wgmma_commit()
         lang.wgmma_wait(1)
-        release(step - 1, k > 0)
+        release(in_use.get(), k > 0)
+        in_use.set(stage)
 
-    def multiply_and_promote(acc: Tensor, step: Int, k: Int, negate: bool) -> None:
+    def multiply_and_promote(acc: Tensor, k: Int, negate: bool) -> None:
         """fp8 tensor cores keep about 14 bits of a sum, so each stage's sum is added in float32 outside them."""
-        stage = ring.pipeline.wait(step)
+        stage = ring.pipeline.wait(cursor.advance())
         partial = lang.mma_fragment(mma, "C", (64 * config.warpgroups, config.tile[1]))
         for m in range(size(acc, 1)):
             rows = local_tile(tA[None, None, None, stage], (size(tA, 0), 1, size(tA, 2)), (0, m, 0))
@@ -212,21 +212,19 @@ def _consume(
             lang.wgmma_commit()
             lang.wgmma_wait(0)
             if m == size(acc, 1) - 1:
-                release(step)
+                release(stage)
             acc[None, m, 0] = acc[None, m, 0] + partial[None, 0, 0]
 
     advance = multiply_and_promote if promote else multiply
     # Consumers touch global memory only after a stage has landed, so the producer's wait for earlier grids covers them.
-    used = lang.variable()
     for work in tiles:
         acc = lang.mma_fragment(mma, "C", config.tile)
         if promote:
             acc.fill(0)
-        start = used.advance(len(negated) * work.steps)
         early = max(1, writer.delay)
         for k in lang.loop(lang.minimum(early, work.steps), unroll=1):
-            advance(acc, start + k, k, negated[0])
-            writer.catch_up(k, start > 0)
+            advance(acc, k, negated[0])
+            writer.catch_up(k, ~work.is_first)
         # The tensor cores are busy now, so this is the time for slow divisions and loads. Passing the coordinates
         # through a shuffle stops the compiler from putting them off until they are needed.
         tile = tuple(
@@ -236,9 +234,9 @@ def _consume(
         fetched = writer.prefetch(epilogue, tile, 0 if promote else config.free_registers)
         for term, negate in enumerate(negated):
             for k in lang.loop(term * work.steps if term else early, (term + 1) * work.steps, unroll=1):
-                advance(acc, start + k, k, negate)
+                advance(acc, k, negate)
         if not promote:
             lang.wgmma_wait(0)
-            release(start + len(negated) * work.steps - 1)
+            release(in_use.get())
         writer.write(acc, fetched, tile)
     writer.finish()

@@ -7,6 +7,7 @@ The model's form follows the hardware. Its constants are a least-squares fit to 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from math import gcd, sqrt
@@ -88,18 +89,23 @@ def _scored(problem: Problem, sms: int) -> Iterator[tuple[float, HopperConfig, i
 
 @functools.cache
 def family(dtype: dtypes.DType, swap: bool, staged: bool) -> list[HopperConfig]:
+    """Every configuration that the model chooses among, splits aside. `staged`: results pass through shared memory."""
     found = []
-    for (rows, warpgroups), widths in _TILES.items():
-        for columns in widths:
-            for cluster in ((1, 1), (2, 1), (1, 2)):
-                slots = 2 if staged and columns > 8 else 0
-                config = HopperConfig((rows, columns), warpgroups, cluster, swap=swap, slots=slots)
-                if columns % (8 * cluster[0]) or (dtype in dtypes.FLOAT8S and config.free_registers < columns // 2):
-                    continue
-                found.append(replace(config, stages=config.most_stages(_SHARED_BYTES)))
-                half = replace(config, slots=min(1, slots))
-                if not config.shares_registers and (stages := half.most_stages(_HALF_SHARED_BYTES)) >= 4:
-                    found.append(replace(half, stages=stages))
+    promoted = dtype in dtypes.FLOAT8S
+    shapes = [(rows, columns, warpgroups) for (rows, warpgroups), widths in _TILES.items() for columns in widths]
+    for (rows, columns, warpgroups), cluster, depth in itertools.product(shapes, ((1, 1), (2, 1), (1, 2)), (1, 2)):
+        slots = 2 if staged and columns > 8 else 0
+        config = HopperConfig((rows, columns), warpgroups, cluster, depth=depth, swap=swap, slots=slots)
+        if columns % (8 * cluster[0]) or (promoted and (config.free_registers < columns // 2 or depth > 1)):
+            continue
+        lean = replace(config, slots=min(1, slots))
+        stages, lean_stages = config.most_stages(_SHARED_BYTES), lean.most_stages(_SHARED_BYTES)
+        if depth == 1 or (rows + columns <= 192 and stages >= 4):
+            found.append(replace(config, stages=stages))
+        if depth == 1 and stages < lean_stages <= 6:
+            found.append(replace(lean, stages=lean_stages))
+        if not config.shares_registers and (stages := lean.most_stages(_HALF_SHARED_BYTES)) >= 4:
+            found.append(replace(lean, stages=stages))
     return found
 
 
@@ -123,19 +129,26 @@ def _microseconds(work: _Work, config: HopperConfig, splits: int, blocks: int, s
         rereads += side.extent / (rows + columns) * (min(others, 4) - 1)
 
     # Nanoseconds for a step along K: whichever unit is slowest, and a little more when another is close behind.
-    tensor_cores = tile_m * tile_n / 32 * (0.49 + 0.013 * busy) * (1.3 if config.warpgroups == 1 else 1)
+    tensor_cores = (
+        tile_m * tile_n / 32 * (0.49 + 0.013 * busy) * (1 + 0.2 / config.depth**1.5 if config.warpgroups == 1 else 1)
+    )
     shared_memory = 0.43 * (tile_m / 16 * (16 + tile_n / 4) + tile_m + tile_n)
-    steps = -(-work.k_tiles // splits)
+    steps = -(-work.k_tiles // (splits * config.depth)) * config.depth
     from_dram = min(1, work.input_bytes / (blocks * steps * (tile_m / cn + tile_n / cm) * TILE_K_BYTES))
-    latency, issue = (600.0 + 400.0 * from_dram * busy) / (stages - 1.9), 148.0 if clustered else 114.0
+    latency, issue = (
+        (600.0 + 400.0 * from_dram * busy) / (stages - 1.9) / config.depth,
+        (148.0 if clustered else 114.0) / config.depth**0.7,
+    )
     step = _norm(7.6, tensor_cores, shared_memory, loading, outside, latency, issue) * (1.03 if cn > 1 else 1)
 
     itemsize = work.result_itemsize if splits == 1 else 4
     result_bytes = rows * columns * work.batches * itemsize * splits
     passes = waves - 0.13 * (waves - max(1, blocks / sms))  # A thin last wave runs at a higher clock.
-    computing = passes * steps * step / 1000 + 0.4 * (waves - 1)
+    computing = (
+        passes * steps * step / 1000 + (0.4 + 0.1 * (config.slots == 1)) * (waves - 1) + 0.1 * (config.depth - 1)
+    )
     streaming = (work.input_bytes + 0.75 * result_bytes * (waves - 1) / waves) / 3.04e6 * (1 + 0.09 * rereads)
-    last_store = min(tile_m, rows) * min(tile_n, columns) * itemsize / 32700.0 * (1 if config.slots else 2.4)
+    last_store = min(tile_m, rows) * min(tile_n, columns) * itemsize / 32700.0 * (2.4, 1.2, 1.0)[config.slots]
     total = 1.5 + 0.06 * clustered + _norm(3.8, computing, streaming) + last_store + result_bytes / waves / 9.4e6
     if stages * config.stage_bytes > _HALF_SHARED_BYTES:  # Its blocks cannot start until those before them have gone.
         total += 0.53 * max(0, 2 * busy - 1) + 0.78 * min(1, streaming / 10) * sqrt(busy)

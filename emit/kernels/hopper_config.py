@@ -23,13 +23,12 @@ class HopperConfig:
     warpgroups: int = 2  # consumers, which divide the tile's rows
     cluster: tuple[int, int] = (1, 1)  # blocks that share their loads by multicast
     stages: int | None = None  # None for as many as fit
+    depth: int = 1  # rows of 128 bytes along K in a stage; with 2, a small tile spends less on barriers
     splits: int = 1  # of K, among blocks whose sums a second kernel adds in order
     swap: bool = False  # compute the transpose, so that the tile's narrow side lies along M
     slots: int = 2  # a warp's staging buffers for results; with none it stores straight from registers
     overlap: bool = True  # hold a tile's results in registers, and store them while multiplying the next
     block_order: BlockSwizzle | None = None
-
-    x: tuple = ()
 
     @property
     def shares_registers(self) -> bool:
@@ -61,7 +60,7 @@ class HopperConfig:
 
     @property
     def stage_bytes(self) -> int:
-        return sum(self.tile) * TILE_K_BYTES
+        return sum(self.tile) * self.depth * TILE_K_BYTES
 
     def most_stages(self, shared_bytes: int) -> int:
         barriers = 16

@@ -35,7 +35,7 @@ def plan(builder: Builder, problem: Problem, config: HopperConfig | None = None)
     config = config or choose(problem, builder.sms)
     check(config, problem, builder.target)
     m, n, k, batches = problem.sizes
-    k_tiles = ceil_div(k * problem.a.itemsize, TILE_K_BYTES)
+    k_tiles = ceil_div(k * problem.a.itemsize, config.depth * TILE_K_BYTES)
     builder.config = config = replace(config, splits=ceil_div(k_tiles, ceil_div(k_tiles, config.splits)))
     if config.splits == 1:
         return _launch(builder, problem, config, k_tiles)
@@ -63,6 +63,8 @@ def check(config: HopperConfig, problem: Problem, target: Target) -> None:
     most = config.most_stages(target.shared_bytes)
     if not 2 <= (most if config.stages is None else config.stages) <= most:
         raise ValueError(f"the TMA mainloop needs 2 or more stages, and {most} of a {rows}x{columns} tile fit")
+    if config.depth not in (1, 2) or (promoted and config.depth > 1):
+        raise ValueError(f"a stage's depth is 1 or 2, and 1 for 8-bit floats, not {config.depth}")
     if config.splits < 1 or config.slots < 0:
         raise ValueError(f"splits must be positive and slots at least 0, not {config.splits} and {config.slots}")
 
@@ -70,8 +72,9 @@ def check(config: HopperConfig, problem: Problem, target: Target) -> None:
 def from_mma_core(core: MmaCore, problem: Problem) -> HopperConfig:
     """The configuration that an `MmaCore` with the TMA mainloop stands for."""
     (rows, columns, depth), itemsize = core.tile, problem.a.itemsize
-    if depth * itemsize != TILE_K_BYTES:
-        raise ValueError(f"the TMA mainloop's tile is {TILE_K_BYTES // itemsize} {problem.a.dtype} deep, not {depth}")
+    if depth * itemsize not in (TILE_K_BYTES, 2 * TILE_K_BYTES):
+        row = TILE_K_BYTES // itemsize
+        raise ValueError(f"the TMA mainloop's tile is {row} or {2 * row} {problem.a.dtype} deep, not {depth}")
     if core.shape not in (None, (64, columns, 32 // itemsize)):
         raise ValueError(f"this tile's wgmma is {(64, columns, 32 // itemsize)}, not {core.shape}")
     if core.warp is not None and (core.warp[1:] != (columns, depth) or core.warp[0] % 16):
@@ -81,7 +84,14 @@ def from_mma_core(core: MmaCore, problem: Problem) -> HopperConfig:
     # A `warp` of 64 rows or more is taken as a warpgroup's share, since no warp could hold four times that.
     share = None if core.warp is None else core.warp[0] * (4 if core.warp[0] < 64 else 1)
     groups = rows // share if share else {64: 1, 192: 3}.get(rows, 2)
-    return HopperConfig((rows, columns), groups, core.cluster, core.stages, block_order=core.block_order)
+    return HopperConfig(
+        (rows, columns),
+        groups,
+        core.cluster,
+        core.stages,
+        depth * itemsize // TILE_K_BYTES,
+        block_order=core.block_order,
+    )
 
 
 def _sum_type(problem: Problem) -> dtypes.DType:

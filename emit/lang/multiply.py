@@ -11,16 +11,18 @@ import numpy as np
 import pycute
 from emit import dtypes, ir
 from emit.isa import wgmma
-from emit.isa.instruction import Instruction, Operand
+from emit.isa.instruction import Operand
 from emit.isa.mma import for_atom
 from emit.lang.addresses import is_vector, repeats, swizzle_span, unswizzled
+from emit.lang.control import loop
 from emit.lang.copying import copy
 from emit.lang.integers import block_threads
 from emit.lang.maths import bitcast
+from emit.lang.pinning import pin_registers
 from emit.lang.tensor import Tensor, fragment_like, registers
 from emit.lang.trace import TraceError, tracer
 from pycute import Layout
-from pycute.expr import Int, Predicate, bounds, divisor_of, evaluate, var
+from pycute.expr import Int, Predicate, Var, bounds, divisor_of, evaluate, var
 from pycute.expr import where as choose
 
 _DESCRIPTOR_SWIZZLES = {0: 0, 128: 1, 64: 2, 32: 3}
@@ -89,11 +91,15 @@ def mma(
             x.dtype.kind in "iu" and wanted.kind in "iu" and x.dtype.itemsize == wanted.itemsize
         ):
             raise TraceError(f"{atom.name} takes {kind}, not {x}")
-    steps = [(a[None, None, k], b[None, None, k]) for k in range(a_k[0])] if a_k else [(a, b)]
     if atom.family == "wgmma":
-        for k, (a_step, b_step) in enumerate(steps):
-            _wgmma(atom, acc, a_step, b_step, choose(accumulate, 1, 0) if k == 0 else 1, negate)
+        # One wgmma in an unrolled loop compiles in half the time of several written out.
+        for k in loop(a_k[0], unroll=True) if a_k and a_k[0] > 1 else (0,):
+            if isinstance(k, Var):
+                k.name = "k"
+            a_step, b_step = (x[None, None, k] if a_k else x for x in (a, b))
+            _wgmma(atom, acc, a_step, b_step, choose((k > 0) | accumulate, 1, 0), negate)
         return
+    steps = [(a[None, None, k], b[None, None, k]) for k in range(a_k[0])] if a_k else [(a, b)]
     if accumulate is not True or negate:
         raise TraceError(f"{atom.name} always adds; clear the accumulator with .fill(0), or negate an operand")
     instruction = for_atom(atom)
@@ -142,12 +148,10 @@ def _wgmma(atom: Any, acc: Tensor, a: Tensor, b: Tensor, accumulate: Int, negate
     instruction = wgmma.wgmma(atom.shape_mnk[1], acc.dtype, a.dtype, b.dtype, *flags)
     state = tracer()
     for x, operand in zip((acc, a), instruction.operands.values(), strict=False):
-        if x.space == "registers":
-            if not _is_packed(x, operand):
-                raise TraceError(f"wgmma works in place, so mode 0 of {x} must be contiguous; see emit.mma_fragment")
-            state.memo.setdefault(_pin_registers, {})[x.data] = None
-    if _pin_registers not in state.finishers:
-        state.finishers.append(_pin_registers)
+        if x.space == "registers" and not _is_packed(x, operand):
+            raise TraceError(f"wgmma works in place, so mode 0 of {x} must be contiguous; see emit.mma_fragment")
+    if pin_registers not in state.finishers:
+        state.finishers.append(pin_registers)
     state.issue(instruction, acc.ref((0, i % m, i // m)), left, right, accumulate, repeat=repeat)
 
 
@@ -208,31 +212,3 @@ def pin(fragment: Tensor) -> None:
     if not isinstance(fragment, Tensor) or fragment.space != "registers":
         raise TraceError(f"only a fragment can be pinned, not {fragment!r}")
     tracer().issue(wgmma.pin_register(fragment.dtype, fragment.data.size), ir.Ref(fragment.data))
-
-
-def _pin_registers(program: ir.Program) -> None:
-    """The C compiler takes a wgmma's results as ready at once, and would move their uses across fences and waits.
-
-    So each register that wgmma uses is pinned before every fence, and after every wait, in its scope.
-    """
-    used = tracer().memo[_pin_registers]
-
-    def pins(line: ir.Line, buffers: list[ir.Buffer]) -> list[ir.Statement]:
-        return [ir.Op(line, wgmma.pin_register(buffer.dtype, buffer.size), (ir.Ref(buffer),)) for buffer in buffers]
-
-    def visit(body: list[ir.Statement], buffers: list[ir.Buffer]) -> None:
-        statements = body[:]
-        body.clear()
-        for statement in statements:
-            instruction: Instruction | None = statement.instruction if isinstance(statement, ir.Op) else None
-            if isinstance(statement, ir.Declare) and statement.buffer in used:
-                buffers = [*buffers, statement.buffer]
-            for block in ir.blocks(statement):
-                visit(block, buffers)
-            if instruction is wgmma.wgmma_fence():
-                body += pins(statement.line, buffers)
-            body.append(statement)
-            if instruction and instruction.name.startswith("wgmma_wait"):
-                body += pins(statement.line, buffers)
-
-    visit(program.body, [])

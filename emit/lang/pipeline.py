@@ -3,21 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from emit.lang.control import RunTimeLoop, loop, when
 from emit.lang.copying import cp_async_commit, cp_async_wait
-from emit.lang.integers import as_integer
+from emit.lang.integers import as_integer, variable
 from emit.lang.sync import MBarrier, mbarriers, syncthreads
 from emit.lang.trace import TraceError
-from pycute.expr import Int
+from pycute.expr import Int, where
+
+
+class Position(NamedTuple):
+    """A step's stage, and the parity of how many times the ring had been gone round before it."""
+
+    stage: Int
+    parity: Int
+
+
+class Cursor:
+    """Counts steps round a ring without dividing, which matters when a step lasts only a few hundred clocks."""
+
+    def __init__(self, stages: int) -> None:
+        stage, parity = variable(hi=stages - 1), variable(hi=1)
+        stage._adopt("stage")
+        parity._adopt("parity")
+        self._stages, self._stage, self._parity = stages, stage, parity
+
+    def get(self) -> Position:
+        return Position(self._stage.get(), self._parity.get())
+
+    def advance(self) -> Position:
+        """Go on to the next step, and give the position of the one before."""
+        now = self.get()
+        self._parity.set(where(now.stage == self._stages - 1, 1 - now.parity, now.parity))
+        self._stage.set(where(now.stage == self._stages - 1, 0, now.stage + 1))
+        return now
 
 
 class TmaPipeline:
     """The barriers of a ring of `stages` buffers, each released by `consumers` arrivals.
 
-    Both sides number the loads 0, 1, 2 and so on, across tiles too, and pass that `step`. Call `publish_mbarriers`
-    once all pipelines are made.
+    Both sides number the loads 0, 1, 2 and so on, across tiles too, and pass that `step`, or else its position from a
+    `cursor`. Call `publish_mbarriers` once all pipelines are made.
     """
 
     def __init__(self, stages: int, consumers: int, *, name: str = "") -> None:
@@ -25,25 +52,34 @@ class TmaPipeline:
         self.full = mbarriers(stages, name=f"{name}_full".lstrip("_"))
         self.empty = mbarriers(stages, arrivals=consumers, name=f"{name}_empty".lstrip("_"))
 
-    def acquire(self, step: Int, nbytes: Int) -> tuple[Int, MBarrier]:
+    def cursor(self) -> Cursor:
+        """A counter of this thread's own, at step 0, with `get()` and `advance()`."""
+        return Cursor(self.stages)
+
+    def acquire(self, step: Int | Position, nbytes: Int) -> tuple[Int, MBarrier]:
         """For the producer's one thread: wait for a free stage. Gives it, and the barrier for loads of `nbytes`."""
-        stage = self.wait_released(step - self.stages)
+        stage = self.wait_free(step)
         self.full[stage].expect(nbytes)
         return stage, self.full[stage]
 
-    def wait(self, step: Int) -> Int:
+    def wait(self, step: Int | Position) -> Int:
         """For consumers: wait until the step's loads have landed, and give their stage."""
-        self.full[step % self.stages].wait(step // self.stages % 2)
-        return step % self.stages
+        stage, parity = self._position(step)
+        self.full[stage].wait(parity)
+        return stage
 
-    def release(self, step: Int, rank: Int | None = None) -> None:
+    def release(self, step: Int | Position, rank: Int | None = None) -> None:
         """For one thread of each consumer: it has finished reading. `rank` tells another block of the cluster."""
-        self.empty[step % self.stages].arrive(rank)
+        self.empty[self._position(step).stage].arrive(rank)
 
-    def wait_released(self, step: Int) -> Int:
-        """Wait until every consumer has released the step; negative steps count as released. Gives its stage."""
-        self.empty[step % self.stages].wait(step // self.stages % 2)
-        return step % self.stages
+    def wait_free(self, step: Int | Position) -> Int:
+        """Wait until every consumer has released what the step's stage held before. Gives the stage."""
+        stage, parity = self._position(step)
+        self.empty[stage].wait(1 - parity)
+        return stage
+
+    def _position(self, step: Int | Position) -> Position:
+        return step if isinstance(step, Position) else Position(step % self.stages, step // self.stages % 2)
 
 
 def cp_async_pipeline(steps: Any, stages: int, load: Callable[[Int, Int], None]) -> RunTimeLoop[tuple[Int, Int]]:

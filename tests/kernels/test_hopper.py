@@ -33,9 +33,8 @@ def variants():
 
 def label(value):
     if isinstance(value, HopperConfig):
-        return "{}x{}-c{}{}-s{}-k{}{}".format(
-            *value.tile, *value.cluster, value.stages, value.splits, "-swap" * value.swap
-        )
+        sizes = *value.tile, value.depth, *value.cluster, value.stages, value.splits
+        return "{}x{}x{}-cluster{}{}-stages{}-splits{}".format(*sizes) + "-swap" * value.swap
 
 
 def slow_paths(plan):
@@ -59,7 +58,7 @@ def test_variant(dtype, majors, config, backend):
     # One cluster takes two ragged tiles, so the second is multiplied while the first is stored.
     rows, columns = (config.tile[mode] * config.cluster[mode] for mode in (0, 1))
     sizes = (rows + 8, columns)[:: -1 if config.swap else 1]
-    a, b = operands(dtype, majors, *sizes, (512 * config.splits + 16) // emit.dtypes.as_dtype(dtype).itemsize)
+    a, b = operands(dtype, majors, *sizes, (512 * config.splits * config.depth + 16) // emit.dtypes.as_dtype(dtype).itemsize)
     options = {"config": config, "math": "tf32" if dtype == "float32" else None}
     with emit.simulated_gpu(sms=config.cluster[0] * config.cluster[1]):
         check_exact(a, b, backend, **options)
@@ -127,7 +126,7 @@ def test_mma_core_names_the_same_kernel(cluster, majors, backend):
     ("choices", "message"),
     [
         ({"tile": (96, 64, 64)}, "do not divide a 96-row block tile"),
-        ({"tile": (64, 64, 32)}, "64 float16 deep, not 32"),
+        ({"tile": (64, 64, 32)}, "64 or 128 float16 deep, not 32"),
         ({"tile": (64, 60, 64)}, "no float16 instruction with 60 columns"),
         ({"tile": (256, 256, 64)}, "do not fit its registers"),
         ({"tile": (128, 256, 64), "stages": 5}, "4 of a 128x256 tile fit"),
