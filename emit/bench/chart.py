@@ -27,7 +27,7 @@ def svg(results: dict[str, Any]) -> str:
     parts = [
         f"<title>{escape(title)}</title>",
         _text(12, 24, title, 'font-size="16" font-weight="bold"'),
-        _text(12, 46, "Right of 1, ours is faster. A bar is a row's geometric mean, and a dot is one of its cases."),
+        _text(12, 46, "Right of 1, ours is faster. A bar is a row's figure, and a dot is one of its cases."),
     ]
     for tick in (tick for tick in _TICKS if lo <= tick <= hi):
         line = f'd="M{across(tick)} {_TOP - 6}V{bottom}" stroke="{_INK}" opacity="{1 if tick == 1 else 0.25}"'

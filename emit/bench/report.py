@@ -13,10 +13,11 @@ def ratio(case: dict[str, Any]) -> float | None:
 
 
 def figure(row: dict[str, Any]) -> float | None:
-    """The geometric mean of a row's ratios. A row with a failed case has none."""
+    """The geometric mean of a row's ratios, or the worst. A row with a failed case has none."""
     if any("problem" in case or "ours_us" not in case for case in row["cases"]):
         return None
-    return statistics.geometric_mean(case["peer_us"] / case["ours_us"] for case in row["cases"])
+    ratios: list[float] = [case["peer_us"] / case["ours_us"] for case in row["cases"]]
+    return min(ratios) if row.get("by_worst") else statistics.geometric_mean(ratios)
 
 
 def verdict(row: dict[str, Any]) -> str:

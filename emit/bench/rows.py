@@ -32,6 +32,7 @@ class Row(NamedTuple):
     floor: float | None = None
     aim: float | None = None
     least: float | None = None
+    by_worst: bool = False  # for cases that are not alike, where the figure is the worst one's
 
 
 def _name(shape: Sequence[int]) -> str:
@@ -105,5 +106,5 @@ ROWS = [
     Row("attention-cudnn", "Attention", "cuDNN", _attention("CUDNN_ATTENTION"), aim=1.0),
     Row("softmax", "Softmax", "torch.softmax", _SOFTMAX, 1.0, least=1.0),
     Row("host", "Host time of a warm call", "torch.mm", [Case("256x256x256", latency.warm_call, (256,), {})], 1.0, 1.5),
-    Row("first-call", "First call, cache empty", "Triton", _FIRST, 0.5, 1.0, least=0.5),
+    Row("first-call", "First call, cache empty", "Triton", _FIRST, 0.5, 1.0, by_worst=True),
 ]

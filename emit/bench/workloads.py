@@ -157,7 +157,7 @@ def bias_gelu(shape: tuple[int, int, int]) -> Workload:
 
 
 def _gate(x: Any, g: Any) -> Any:
-    return x * emit.fast_reciprocal(1 + emit.fast_exp2(x * -math.log2(math.e))) * g
+    return emit.silu(x) * g
 
 
 def gated_silu(shape: tuple[int, int, int]) -> Workload:

@@ -90,12 +90,14 @@ def measured(monkeypatch):
 
 def test_a_failed_case_loses_no_other_row(measured, tmp_path, capsys):
     measured.update({"1024x1024x1024": {"problem": "it broke"}, "2048x2048x2048": {"peer_us": 9.0}})
+    measured["its second kernel"] = {"peer_us": 8.0}
     saved, drawn = tmp_path / "results.json", tmp_path / "chart.svg"
     assert bench.main(["--json", str(saved), "--chart", str(drawn)]) == 1
     printed = capsys.readouterr().out
     rows = {row["key"]: row for row in json.loads(saved.read_text())["rows"]}
     assert list(rows) == [row.key for row in ROWS]
     assert rows["large"]["figure"] == pytest.approx((2**5 * 0.9) ** (1 / 6))
+    assert rows["first-call"]["figure"] == pytest.approx(0.8)
     verdicts = [rows[key]["verdict"] for key in ("large", "middling", "skinny", "unaligned", "softmax")]
     assert verdicts == ["A CASE UNDER 0.95", "FAILED", "aim met", "UNDER THE FLOOR", "floor met"]
     assert "middling, 1024x1024x1024: it broke" in printed
