@@ -19,6 +19,7 @@ from pycute.expr import Int
 
 REGISTERS = {2: (24, 240), 3: (32, 160)}  # of a producer and of a consumer, by the number of consumer warpgroups
 PIECE = (16, 64)  # of the result, which one warp stores at once
+KEYS, STAGES = 128, 2  # keys in a block, and blocks in each ring
 MAX_TOKENS = 2**30
 
 # Takes the sums of a finished job, and its tile, head, batch and split.
@@ -29,16 +30,15 @@ Store: TypeAlias = Callable[[TiledMMA, Tensor, Summary, list[Int]], None]
 class Tiling:
     head: int
     warpgroups: int
-    keys: int  # in a block
-    stages: int = 2  # of keys, and of values
-    query_stages: int = 2
-    slots: int = 2  # pieces of the result that a warp can have on their way out
-    queries_in_registers: bool = False
-    take_turns: bool = True
 
     @property
     def tile(self) -> tuple[int, int]:
-        return 64 * self.warpgroups, self.keys
+        return 64 * self.warpgroups, KEYS
+
+    @property
+    def queries_in_registers(self) -> bool:
+        """That spares shared memory's bandwidth, but three warpgroups have too few."""
+        return self.warpgroups == 2
 
     @property
     def threads(self) -> int:
@@ -77,13 +77,14 @@ def hopper_attention(
     Blocks are persistent. The last warpgroup loads, and each of the others has 64 queries.
     """
     (rows, keys), head, consumers = tiling.tile, tiling.head, tiling.warpgroups
+    query_stages = 1 if tiling.queries_in_registers else 2
     along_features = gmma_atom("K_SW128", 16)
-    sQ = lang.shared(Q.dtype, tile_to_shape(along_features, (rows, head, tiling.query_stages)))
-    sK = lang.shared(K.dtype, tile_to_shape(along_features, (keys, head, tiling.stages)))
-    sV = lang.shared(V.dtype, tile_to_shape(along_features, (keys, head, tiling.stages)))
-    queries = Ring(sQ, TmaPipeline(tiling.query_stages, 4 * consumers, name="queries"))
-    key_ring = Ring(sK, TmaPipeline(tiling.stages, consumers, name="keys"))
-    value_ring = Ring(sV, TmaPipeline(tiling.stages, consumers, name="values"))
+    sQ = lang.shared(Q.dtype, tile_to_shape(along_features, (rows, head, query_stages)))
+    sK = lang.shared(K.dtype, tile_to_shape(along_features, (keys, head, STAGES)))
+    sV = lang.shared(V.dtype, tile_to_shape(along_features, (keys, head, STAGES)))
+    queries = Ring(sQ, TmaPipeline(query_stages, 4 * consumers, name="queries"))
+    key_ring = Ring(sK, TmaPipeline(STAGES, consumers, name="keys"))
+    value_ring = Ring(sV, TmaPipeline(STAGES, consumers, name="values"))
     mQ, mK, mV = map(lang.tma_tensor, (Q, K, V))
     splits, mD = (D.sums.shape[4], None) if isinstance(D, Partials) else (1, lang.tma_tensor(D))
     lang.publish_mbarriers()
@@ -131,11 +132,11 @@ def hopper_attention(
 
 def _stream(source: Any, ring: Ring, jobs: Iterator[tuple[Int, Work]], sharing: Int, tiling: Tiling) -> None:
     """Load the keys, or the values, of every job. `sharing` heads of queries use each of their heads."""
-    shape, loaded = (tiling.keys, tiling.head), lang.variable()
+    shape, loaded = (KEYS, tiling.head), lang.variable()
     for _, work in jobs:
         of_head = source[None, None, lang.let(work.head // sharing), lang.let(work.batch)]
         for j in lang.loop(work.blocks, unroll=1):
-            stage, full = ring.pipeline.acquire(loaded.advance(), 2 * tiling.keys * tiling.head)
+            stage, full = ring.pipeline.acquire(loaded.advance(), 2 * KEYS * tiling.head)
             lang.tma_load(local_tile(of_head, shape, (work.last - j, 0)), ring.stages[None, None, stage], full)
 
 
@@ -156,7 +157,7 @@ def _consume(
     the former while the latter runs. That last block may be the previous job's, so nothing drains between jobs.
     """
     dtype, groups, group = keys.stages.dtype, tiling.warpgroups, warp // 4
-    qk = TiledMMA(wgmma_atom(tiling.keys, dtype.name, a_in_registers=tiling.queries_in_registers), (groups, 1, 1))
+    qk = TiledMMA(wgmma_atom(KEYS, dtype.name, a_in_registers=tiling.queries_in_registers), (groups, 1, 1))
     pv = TiledMMA(wgmma_atom(tiling.head, dtype.name, a_in_registers=True), (groups, 1, 1))
     thread = 32 * warp + lang.lane_idx()
     tK = qk.get_slice(128 * group).partition_B(keys.stages)
@@ -187,8 +188,7 @@ def _consume(
 
     def start_scores(tQ: Tensor, step: Int) -> None:
         stage = keys.pipeline.wait(step)
-        if tiling.take_turns:
-            lang.barrier_sync(1 + group, 256)
+        lang.barrier_sync(1 + group, 256)  # Wait for this warpgroup's turn.
         lang.wgmma_fence()
         lang.mma(qk, S, tQ, tK[None, None, None, stage], accumulate=False, negate=negate)
         lang.wgmma_commit()
@@ -200,15 +200,14 @@ def _consume(
         lang.wgmma_commit()
 
     def pass_turn() -> None:
-        if tiling.take_turns:
-            lang.barrier_arrive(1 + (group + 1) % groups, 256)
+        lang.barrier_arrive(1 + (group + 1) % groups, 256)
 
     def finish_scores(turn: Int, work: Work, j: Int, step: Int, pending: int) -> None:
         lang.wgmma_wait(pending)
         release(keys, step)
         if not tiling.queries_in_registers:
             release_queries(turn, j == work.blocks - 1)
-        corner = work.tile * tiling.tile[0], (work.last - j) * tiling.keys
+        corner = work.tile * tiling.tile[0], (work.last - j) * KEYS
         if causal or isinstance(j, int):
             mask(S, qk, tiling.tile, corner, key_count, causal)
 
@@ -254,14 +253,14 @@ def _consume(
     start_product(last, had_blocks.get() > 1)
     finish_product(last)
     store(pv, sums, softmax.summary(), [place.get() for place in unfinished])
-    if tiling.take_turns:
-        with lang.when(group == 0):
-            lang.barrier_sync(1, 256)  # the turn that the last warpgroup passed on last
+    with lang.when(group == 0):
+        lang.barrier_sync(1, 256)  # the turn that the last warpgroup passed on last
 
 
 def _storer(dtype: Any, mD: Any, warp: Int, tiling: Tiling) -> Store:
     """Each warp stores its own 16 rows, so that it waits for no other."""
-    sD = lang.shared(dtype, tile_to_shape(gmma_atom("K_SW128", 16), (*PIECE, tiling.slots, 4 * tiling.warpgroups)))
+    slots = tiling.head // PIECE[1]
+    sD = lang.shared(dtype, tile_to_shape(gmma_atom("K_SW128", 16), (*PIECE, slots, 4 * tiling.warpgroups)))
     one_warp = TiledMMA("SM80_16x8x16_F32F16F16F32_TN", (1, 1, 1), (16, 16, 16))  # holds them as a quarter of a wgmma
     stmatrix = pycute.make_tiled_copy_C(copy_atom("SM90_U32x4_STSM_N", 16), one_warp)
     layout = one_warp.fragment_layout("C", PIECE)
@@ -271,9 +270,9 @@ def _storer(dtype: Any, mD: Any, warp: Int, tiling: Tiling) -> Store:
         results = summary.normalise(sums)
         mine = stmatrix.get_slice(fresh_thread(mma.threads) % 32)
         pieces = pycute.zipped_divide(pycute.coalesce(results.astype(sD.dtype)), size(layout))
-        for n in range(tiling.head // PIECE[1]):
-            slot = sD[None, None, n % tiling.slots, warp]
-            lang.tma_wait(tiling.slots - 1)
+        for n in range(slots):
+            slot = sD[None, None, n, warp]
+            lang.tma_wait(slots - 1)
             lang.syncwarp()
             lang.copy(mine.retile_S(pycute.composition(pieces[None, n], layout)), mine.partition_D(slot), atom=stmatrix)
             lang.fence_proxy_async()

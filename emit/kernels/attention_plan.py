@@ -10,7 +10,7 @@ import numpy as np
 
 from emit import dtypes
 from emit.kernels.attention_ampere import TILES, WARPS, ampere_attention
-from emit.kernels.attention_hopper import Tiling, hopper_attention
+from emit.kernels.attention_hopper import KEYS, Tiling, hopper_attention
 from emit.kernels.attention_order import balanced_order
 from emit.kernels.attention_splits import Partials, plan_merge, plan_partials
 from emit.kernels.permute import plan_copy
@@ -21,9 +21,9 @@ from pycute import ceil_div
 
 HEAD_SIZES = (64, 128)
 MAX_LENGTH = 2**29
-# On an H100: the time for a block of keys under each tiling, and what splitting the keys adds.
-BLOCK_US = {Tiling(128, 2, 128): 1.5, Tiling(64, 3, 128, slots=1): 1.4, Tiling(64, 2, 128, slots=1): 1.15}
-MERGE_US, PARTIAL_BYTES_PER_US = 4, 1.5e6
+# On an H100: the time for a block of keys under each tiling, that for merging splits, and the memory's speed.
+BLOCK_US = {Tiling(128, 2): 1.5, Tiling(64, 3): 1.4, Tiling(64, 2): 1.15}
+MERGE_US, BYTES_PER_US = 4, 2.9e6
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max) / 2
 
 
@@ -90,7 +90,7 @@ def plan_attention(
     d = result
     if not causal:  # The heads that share keys are then just more queries, which fill tiles better.
         joined_q, joined_d = (x.try_reshape(*k.shape[:2], -1, k.shape[3]) for x in (q, d))
-        if joined_q and joined_d and _is_ready(joined_q) and _is_ready(joined_d) and joined_q.shape[2] <= MAX_LENGTH:
+        if joined_q and joined_d and _is_ready(joined_q) and _is_ready(joined_d):
             q, d = joined_q, joined_d
     scale = Scalar(0, dtypes.float32) if sign else math.log2(math.e) / math.sqrt(q.shape[3])
     launch = _launch_hopper if builder.target.supports("sm_90a") else _launch_ampere
@@ -113,6 +113,8 @@ def _launch_hopper(builder: Builder, views: list[View], scale: Any, causal: bool
     builder.config = tiling, splits = config or _choose(q.shape, k.shape[0], causal, builder.sms)
     costs = _costs(queries, k.shape[0], causal, tiling, splits)
     blocks = min(len(costs) * splits * heads * batch, builder.sms)
+    if ceil_div(len(costs) * splits * heads * batch, blocks) * costs[-1] > NARROW:
+        raise ValueError("this call is past the limit of 2^30 tiles of scores for each SM; split it by heads")
     order = balanced_order(costs, splits * heads * batch, blocks, ceil_div(4 * head * k.shape[0] * k.shape[2], heads))
     results = d if splits == 1 else plan_partials(builder, d, splits)
     sizes: dict[str, Any] = {"grid": blocks, "block": tiling.threads}
@@ -127,7 +129,7 @@ def _costs(queries: int, keys: int, causal: bool, tiling: Tiling, splits: int) -
     """The time for each of a head's jobs, in blocks of keys. Starting one and storing its results take about one."""
     rows = tiling.tile[0]
     ends = range(rows, queries + rows, rows)
-    return [ceil_div(min(keys, end) if causal else keys, tiling.keys * splits) + 1.0 for end in ends]
+    return [ceil_div(min(keys, end) if causal else keys, KEYS * splits) + 1.0 for end in ends]
 
 
 def _choose(shape: tuple[int, ...], keys: int, causal: bool, sms: int) -> tuple[Tiling, int]:
@@ -142,11 +144,12 @@ def _choose(shape: tuple[int, ...], keys: int, causal: bool, sms: int) -> tuple[
             busiest = max(costs[-1], sum(costs) * heads * batch / sms)
         else:
             busiest = ceil_div(jobs, sms) * costs[0]
-        merging = MERGE_US + 8 * splits * math.prod(shape) / PARTIAL_BYTES_PER_US if splits > 1 else 0
-        return busiest * BLOCK_US[tiling] + merging
+        merging = MERGE_US + 16 * splits * math.prod(shape) / BYTES_PER_US if splits > 1 else 0
+        loading = min(jobs, sms) * 4 * KEYS * head / BYTES_PER_US / len(costs)  # A head's tiles share loads in L2.
+        return busiest * max(BLOCK_US[tiling], loading) + merging
 
     tilings = [tiling for tiling in BLOCK_US if tiling.head == head]
-    most = 1 if causal or keys > 2**24 else min(sms, ceil_div(keys, 128), 4 * sms // (heads * batch) + 1)
+    most = 1 if causal or keys > 2**24 else min(sms, ceil_div(keys, KEYS), 4 * sms // (heads * batch) + 1)
     return min(((tiling, splits) for splits in range(1, most + 1) for tiling in tilings), key=microseconds)
 
 
@@ -164,10 +167,8 @@ def _check(q: View, k: View, v: View, out: View | None) -> None:
         raise ValueError(f"k and v must have one shape, with q's batch size or 1, but {shapes}")
     if q.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):
         raise ValueError(f"the heads of k and v must divide those of q, but {shapes}")
-    if math.prod(q.shape[:2]) * ceil_div(q.shape[2], 128) * ceil_div(k.shape[2], 64) > NARROW or (
-        max(q.shape[2], k.shape[2]) > MAX_LENGTH
-    ):
-        raise ValueError(f"the limits are 2^29 tokens, and 2^30 tiles of 128x64 scores in a call, but {shapes}")
+    if max(math.prod(q.shape[:3]), k.shape[2]) > MAX_LENGTH:
+        raise ValueError(f"the limits are 2^29 queries in all and 2^29 keys for each, but {shapes}")
     if out is not None and out.shape != q.shape:
         raise ValueError(f"out must have q's shape, {q.shape}, but it has {out.shape}")
     if out is not None and out.dtype != q.dtype:

@@ -58,11 +58,9 @@ def plan_softmax(builder: Builder, x: View, out: View | None, *, config: Any = N
     if length >= LEAST_PEELED and flat_x and flat_out and _vector(flat_x, flat_out) > vector:
         x, out, vector, flat_length = flat_x, flat_out, _vector(flat_x, flat_out), length
     most_values, most_blocks = HELD_BYTES // max(4, x.itemsize), MAX_CLUSTER if builder.target.sm >= 90 else 1
-    # The largest clusters leave SMs idle, which costs more than reading 16-bit rows again from L2.
-    crowded = x.itemsize == 2 and rows > builder.sms and 2 * length > most_blocks * MAX_THREADS * most_values
-    builder.config = blocks, threads, values = config or _choose(
-        length, vector, most_values, 1 if crowded else most_blocks
-    )
+    if x.itemsize == 2 and rows > builder.sms:
+        most_blocks = 1  # Reading such rows again from L2 is as fast as a cluster.
+    builder.config = blocks, threads, values = config or _choose(length, vector, most_values, most_blocks)
     block = max(threads, LEAST_THREADS)
     function = softmax_in_registers if length <= blocks * threads * values else softmax_in_two_passes
     sizes: dict[str, Any] = {"grid": blocks * ceil_div(rows, block // threads), "block": block, "cluster": blocks}
@@ -79,9 +77,11 @@ def _choose(length: int, vector: int, most_values: int, most_blocks: int) -> tup
     if length > most_blocks * MAX_THREADS * most_values:
         return 1, MAX_THREADS, most_values
     blocks = 1
-    if length > MAX_THREADS * most_values:  # Two half-sized blocks to an SM let one load while the other waits.
-        blocks = min(most_blocks, ceil_div(length, MAX_THREADS // 2 * most_values))
+    if length > MAX_THREADS * most_values:  # With several small blocks to an SM, one loads while another waits.
+        blocks = min(most_blocks, ceil_div(length, MAX_THREADS // 4 * most_values))
     length = ceil_div(length, blocks)
+    roomier = most_values * 5 // 4  # A few more values are better than twice the threads, while the registers last.
+    most_values = roomier if length <= MAX_THREADS // 2 * roomier else most_values
     # Short rows get a thread for each vector, up to a warp, so that a warp's accesses stay side by side.
     wanted = max(min(32, ceil_div(length, vector)), ceil_div(length, most_values))
     threads = 1 << (wanted - 1).bit_length()
@@ -105,7 +105,7 @@ class _Rows:
         if length is not None:
             first, end = self.row * length, (self.row + 1) * length
             self.start = lang.let(pycute.round_up(first, vector))
-            self.columns = lang.let(end // vector * vector - self.start, vector, bounds(length)[1])
+            self.columns = lang.let(end // vector * vector - self.start, vector, int(bounds(length)[1]))
             before = self.lane < vector
             self.extra = lang.let(lang.where(before, first, self.start + self.columns - vector) + self.lane)
             self.has_extra = self.extra < lang.where(before, self.start, end)

@@ -79,6 +79,14 @@ def test_few_queries_split_their_keys(backend, queries, keys, head, scale):
     check(q, k, v, backend, "sm_90a", sms=13, scale=scale)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_three_warpgroups(backend, causal):
+    q, k, v = inputs(570, 700, heads=(2, 2))
+    with emit.simulated_gpu(sms=2):
+        assert plan_for(plan_attention, (q, k, v, None), {"causal": causal}, "sm_90a").config[0].warpgroups == 3
+    check(q, k, v, backend, "sm_90a", causal=causal)
+
+
 def test_nothing_to_attend_to(backend):
     assert not emit.attention(*inputs(3, 0), out=np.ones((1, 1, 3, 64), np.float16), backend=backend).any()
     assert emit.attention(*inputs(0, 3), backend=backend).shape == (1, 1, 0, 64)
@@ -118,7 +126,8 @@ def test_the_order_visits_each_tile_once(tiles, heads, group, blocks):
 
 
 @pytest.mark.parametrize(
-    ("arch", "head", "causal"), [("sm_90a", 128, False), ("sm_90a", 64, True), ("sm_86", 128, True)]
+    ("arch", "head", "causal"),
+    [("sm_90a", 128, False), ("sm_90a", 128, True), ("sm_90a", 64, True), ("sm_86", 128, True)],
 )
 def test_compiles_without_spills_or_serialisation(arch, head, causal):
     shape = (4, 16, 4096, head)

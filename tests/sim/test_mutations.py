@@ -52,9 +52,14 @@ def softmax(*shape):
     return lambda: emit.softmax(ones(*shape), backend="sim")
 
 
-def attention(head, queries, keys, **options):
+def attention(head, queries, keys, sms=2, **options):
     q, k = ones(1, 1, queries, head), ones(1, 1, keys, head)
-    return lambda: emit.attention(q, k, k, backend="sim", **options)
+
+    def call():
+        with emit.simulated_gpu(sms=sms):
+            emit.attention(q, k, k, backend="sim", **options)
+
+    return call
 
 
 FAMILIES = {
@@ -80,6 +85,7 @@ FAMILIES = {
     "softmax": [softmax(2, 4096), softmax(1, 40000)],
     "attention": [
         attention(128, 640, 130, causal=False),
+        attention(64, 1, 1280, sms=10),
         attention(64, 64, 200, causal=False, arch="sm_90"),
     ],
 }
