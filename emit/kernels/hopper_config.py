@@ -8,6 +8,7 @@ from emit.kernels.block_order import BlockSwizzle
 
 TILE_K_BYTES = 128  # one row of the widest swizzle
 SLOT_BYTES = 2048  # a warp stages its results 16 rows of 128 bytes at a time
+HALF_SHARED_BYTES = 113 * 1024  # leaves an SM room for a block of the next kernel, and the 1 KiB that each costs
 SPARE_REGISTERS = 48  # what a consumer needs beside its sums and the results that it holds
 
 # By the number of consumer warpgroups: registers for each thread of the producer, and of a consumer.
@@ -24,11 +25,17 @@ class HopperConfig:
     cluster: tuple[int, int] = (1, 1)  # blocks that share their loads by multicast
     stages: int | None = None  # None for as many as fit
     depth: int = 1  # rows of 128 bytes along K in a stage; with 2, a small tile spends less on barriers
-    splits: int = 1  # of K, among blocks whose sums a second kernel adds in order
+    cluster_k: int = 1  # blocks of a cluster that divide a tile's K, and add their sums through shared memory
+    splits: int = 1  # of K, among clusters, whose sums a second kernel adds in order
     swap: bool = False  # compute the transpose, so that the tile's narrow side lies along M
     slots: int = 2  # a warp's staging buffers for results; with none it stores straight from registers
     overlap: bool = True  # hold a tile's results in registers, and store them while multiplying the next
     block_order: BlockSwizzle | None = None
+
+    @property
+    def blocks(self) -> int:
+        """In a cluster."""
+        return self.cluster[0] * self.cluster[1] * self.cluster_k
 
     @property
     def shares_registers(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import prod
 
 from emit import dtypes
 from emit.kernels.block_order import BlockSwizzle
@@ -36,7 +35,9 @@ def plan(builder: Builder, problem: Problem, config: HopperConfig | None = None)
     check(config, problem, builder.target)
     m, n, k, batches = problem.sizes
     k_tiles = ceil_div(k * problem.a.itemsize, config.depth * TILE_K_BYTES)
-    builder.config = config = replace(config, splits=ceil_div(k_tiles, ceil_div(k_tiles, config.splits)))
+    if config.splits * config.cluster_k > k_tiles:  # Every block needs some of K.
+        config = replace(config, splits=min(config.splits, k_tiles), cluster_k=1)
+    builder.config = config
     if config.splits == 1:
         return _launch(builder, problem, config, k_tiles)
     dtype = _sum_type(problem)
@@ -48,7 +49,7 @@ def plan(builder: Builder, problem: Problem, config: HopperConfig | None = None)
 
 def check(config: HopperConfig, problem: Problem, target: Target) -> None:
     """Refuse a configuration that cannot be built, with the reason."""
-    (rows, columns), groups, blocks = config.tile, config.warpgroups, prod(config.cluster)
+    (rows, columns), groups, blocks = config.tile, config.warpgroups, config.blocks
     integer, promoted = problem.a.dtype.kind in "iu", problem.a.dtype in dtypes.FLOAT8S
     if groups not in UNSHARED or rows < 1 or rows % (64 * groups):
         raise ValueError(f"{groups} warpgroups (1 to 3) of 64 rows each do not divide a {rows}-row block tile")
@@ -56,13 +57,15 @@ def check(config: HopperConfig, problem: Problem, target: Target) -> None:
         raise ValueError(f"wgmma has no {problem.a.dtype} instruction with {columns} columns")
     if config.free_registers < (columns // 2 if promoted else 0) - 16:
         raise ValueError(f"the {config.sums} sums of each thread of a {rows}x{columns} tile do not fit its registers")
-    if blocks > MAX_CLUSTER or any(size not in (1, 2, 4) for size in config.cluster):
+    if blocks > MAX_CLUSTER or any(size not in (1, 2, 4) for size in (*config.cluster, config.cluster_k)):
         raise ValueError(f"a cluster is 1, 2 or 4 blocks along each mode and at most 8 in all, not {config.cluster}")
     if rows % (8 * config.cluster[1]) or columns % (8 * config.cluster[0]):
         raise ValueError(f"a cluster of {config.cluster} cannot share a {rows}x{columns} tile in groups of 8 rows")
     most = config.most_stages(target.shared_bytes)
     if not 2 <= (most if config.stages is None else config.stages) <= most:
         raise ValueError(f"the TMA mainloop needs 2 or more stages, and {most} of a {rows}x{columns} tile fit")
+    if config.cluster_k > 1 and 4 * rows * columns > (config.stages or most) * config.stage_bytes:
+        raise ValueError(f"the sums of a {rows}x{columns} tile cannot pass between blocks through so few stages")
     if config.depth not in (1, 2) or (promoted and config.depth > 1):
         raise ValueError(f"a stage's depth is 1 or 2, and 1 for 8-bit floats, not {config.depth}")
     if config.splits < 1 or config.slots < 0:
@@ -126,10 +129,10 @@ def _launch(builder: Builder, problem: Problem, config: HopperConfig, k_tiles: i
     if d.strides[1] != 1 or d.itemsize == 1 or config.tile[1] % 16:
         config = replace(config, slots=0)
     tiles_m, tiles_n = (ceil_div(d.shape[i], config.tile[i] * config.cluster[i]) for i in (0, 1))
-    count, blocks = tiles_m * tiles_n * d.shape[2], prod(config.cluster)
+    count, blocks = tiles_m * tiles_n * d.shape[2], config.blocks
     if count > NARROW:
         raise ValueError(f"{count} tiles are past the limit of {NARROW}")
-    clusters = min(count, max(1, builder.sms // blocks))
+    clusters = count if config.cluster_k > 1 else min(count, max(1, builder.sms // blocks))
 
     delay = 0
     if config.overlap and count > clusters and a.dtype not in dtypes.FLOAT8S:
@@ -137,8 +140,7 @@ def _launch(builder: Builder, problem: Problem, config: HopperConfig, k_tiles: i
         for piece in reversed(pieces(config, d.dtype)):
             room -= piece.width * ROWS // 32 * d.itemsize // 4
             delay += room >= 0
-        fewest_steps = k_tiles - (config.splits - 1) * ceil_div(k_tiles, config.splits)
-        delay = min(delay, fewest_steps)
+        delay = min(delay, k_tiles // config.splits)
 
     # What the kernel does not depend on is left out, so that it is compiled once.
     order = config.block_order or BlockSwizzle("column", 8)

@@ -12,7 +12,7 @@ from emit.kernels.epilogue import Epilogue
 from emit.kernels.hopper_config import SLOT_BYTES, HopperConfig
 from emit.lang import Tensor
 from pycute import Layout, Swizzle, TiledMMA, composition, copy_atom, local_tile, make_identity_tensor
-from pycute.expr import Int, divisor_of
+from pycute.expr import Int, bounds, divisor_of
 
 ROWS = 16  # of a wgmma's 64, in each warp
 # A warp's share of a wgmma's sums lies as the sums of mma.sync do.
@@ -58,7 +58,8 @@ class ResultWriter:
             self.staging[width] = lang.shared(D.dtype, composition(swizzle, layout), reuse=reuse, name="sD")
         # TMA writes on to the next 16-byte boundary, so it serves only rows that end at one.
         whole = D.data.align == 16 and divisor_of(D.shape[1]) * D.dtype.itemsize % 16 == 0
-        self.mD = lang.tma_tensor(D) if config.slots and whole else None
+        forwards = all(bounds(stride)[0] >= 0 for stride in D.layout.stride)
+        self.mD = lang.tma_tensor(D) if config.slots and whole and forwards else None
 
     def start(self, warp: Int) -> None:
         """Called by the consumers, before their first tile."""

@@ -33,7 +33,7 @@ def pin_registers(program: ir.Program) -> None:
 
 
 class _Flow:
-    """Follows one buffer through the program. A state holds `_WRITTEN`, and the waits or declaration that may be last."""
+    """Follows one buffer. A state may hold `_WRITTEN`, and the waits or the declaration that may have come last."""
 
     def __init__(self, buffer: ir.Buffer) -> None:
         self.buffer = buffer

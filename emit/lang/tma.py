@@ -16,7 +16,7 @@ from emit.lang.sync import MBarrier
 from emit.lang.tensor import Tensor
 from emit.lang.trace import TraceError, tracer
 from pycute import Layout
-from pycute.expr import Int, divisor_of, var, variables
+from pycute.expr import Int, bounds, divisor_of, var, variables
 
 MAX_RANK = 5
 MAX_BOX = 256  # elements along one dimension
@@ -54,6 +54,8 @@ def tma_tensor(tensor: Tensor, *, tf32: bool = False) -> pycute.Tensor:
     steps = [tensor.offset, *(stride for m, (_, stride) in enumerate(modes) if m != units[0])]
     if tensor.data.align % 16 or any(divisor_of(step) * tensor.dtype.itemsize % 16 for step in steps):
         raise TraceError(f"TMA needs the address and strides of {tensor} to be multiples of 16 bytes")
+    if any(bounds(stride)[0] < 0 for _, stride in modes):
+        raise TraceError(f"TMA cannot step backwards, as {tensor} does")
     parameters = state.inputs.keys() - state.builtins.values()
     if any(unknown not in parameters for x in (*steps, *(size for size, _ in modes)) for unknown in variables(x)):
         raise TraceError("the host encodes TMA's tensor, so pass it whole to tma_tensor, and tile the result")

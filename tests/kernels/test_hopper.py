@@ -33,8 +33,8 @@ def variants():
 
 def label(value):
     if isinstance(value, HopperConfig):
-        sizes = *value.tile, value.depth, *value.cluster, value.stages, value.splits
-        return "{}x{}x{}-cluster{}{}-stages{}-splits{}".format(*sizes) + "-swap" * value.swap
+        sizes = *value.tile, value.depth, *value.cluster, value.cluster_k, value.stages, value.splits
+        return "{}x{}x{}-cluster{}{}{}-stages{}-splits{}".format(*sizes) + "-swap" * value.swap
 
 
 def slow_paths(plan):
@@ -58,9 +58,14 @@ def test_variant(dtype, majors, config, backend):
     # One cluster takes two ragged tiles, so the second is multiplied while the first is stored.
     rows, columns = (config.tile[mode] * config.cluster[mode] for mode in (0, 1))
     sizes = (rows + 8, columns)[:: -1 if config.swap else 1]
-    a, b = operands(dtype, majors, *sizes, (512 * config.splits * config.depth + 16) // emit.dtypes.as_dtype(dtype).itemsize)
+    a, b = operands(
+        dtype,
+        majors,
+        *sizes,
+        (512 * config.splits * config.depth * config.cluster_k + 144) // emit.dtypes.as_dtype(dtype).itemsize,
+    )
     options = {"config": config, "math": "tf32" if dtype == "float32" else None}
-    with emit.simulated_gpu(sms=config.cluster[0] * config.cluster[1]):
+    with emit.simulated_gpu(sms=config.blocks):
         check_exact(a, b, backend, **options)
         assert not slow_paths(emit.plan_gemm(a, b, **options))
 
@@ -108,6 +113,21 @@ def test_rows_that_tma_cannot_store(columns, slots, backend):
     a, b = operands("bfloat16", "KK", 150, columns, 264)
     with emit.simulated_gpu(sms=2):
         check_exact(a, b, backend, config=HopperConfig((128, 208), slots=slots))
+
+
+@pytest.mark.parametrize("step", [(-1, 1), (1, -1), (2, 1), (1, 2)], ids=str)
+def test_reversed_and_stepped_results(step, backend):
+    out = np.zeros((256, 256), np.float32)[:: step[0], :: step[1]]
+    check_exact(*operands("float16", "KK", *out.shape, 64), backend, out=out)
+
+
+@pytest.mark.parametrize(("cluster", "cluster_k", "splits"), [((1, 1), 2, 1), ((1, 1), 4, 3), ((2, 1), 2, 1)], ids=str)
+def test_k_divided_within_a_cluster_adds_c_once(cluster, cluster_k, splits, backend):
+    a, b = operands("float16", "KK", 200, 72, 1000)
+    c = np.ones((2, 200, 72), np.float32)
+    config = HopperConfig((128, 48), cluster=cluster, cluster_k=cluster_k, splits=splits)
+    emit.gemm(a, np.stack([b, -b]), c, out=c, config=config, backend=backend)
+    np.testing.assert_array_equal(c, 1 + np.float32([[[1]], [[-1]]]) * (a.astype(np.float32) @ b))
 
 
 @pytest.mark.parametrize("cluster", [(2, 2), (4, 1), (1, 4)], ids=str)

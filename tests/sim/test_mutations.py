@@ -70,6 +70,7 @@ FAMILIES = {
         gemm(192, 64, 384, HopperConfig((64, 64), 1, stages=2), "float8_e4m3fn"),
         gemm(64, 64, 64, HopperConfig((64, 64), 1, stages=2, overlap=False), c=ones(64)),
         gemm(8, 64, 256, HopperConfig((64, 8), 1, swap=True, splits=2, slots=0)),
+        gemm(64, 64, 384, HopperConfig((64, 64), 1, stages=2, cluster_k=2)),
     ],
     "portable": [
         *(portable(mainloop=name) for name in ("single_stage", "pipelined", "multistage", "preload")),
