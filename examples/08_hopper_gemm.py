@@ -28,7 +28,8 @@ def hopper_gemm(A, B, C):
     mA, mB, mC = map(emit.tma_tensor, (A, B, C))
     emit.publish_mbarriers()
 
-    m, n = ORDER.tile(emit.block_idx.x, ceil_div(C.shape[0], TILE_M), ceil_div(C.shape[1], TILE_N))
+    tiles = ceil_div(C.shape[0], TILE_M), ceil_div(C.shape[1], TILE_N)
+    m, n = map(emit.let, ORDER.tile(emit.block_idx.x, *tiles))
     steps = ceil_div(A.shape[1], TILE_K)
     thread, warpgroup = emit.thread_idx.x, emit.warp_idx() // 4
 

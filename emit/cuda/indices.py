@@ -68,7 +68,10 @@ class IndexPrinter:
         a, b = p.args
         if p.op == "!=" and isinstance(b, int) and b == 0 and bounds(a) == (0, 1):
             return self.integer(a)
-        return Text(f"{self.integer(a).within(SUM)} {p.op} {self.integer(b).within(SUM)}", COMPARISON)
+        sign = p.op
+        if isinstance(a, int):  # `k > 0`, as people write it
+            a, b, sign = b, a, {"<": ">", ">=": "<="}.get(sign, sign)
+        return Text(f"{self.integer(a).within(SUM)} {sign} {self.integer(b).within(SUM)}", COMPARISON)
 
     def factors(self, x: Expr) -> list[tuple[int, list[Int]]]:
         """A sum as (sign, factors) for each addend, with a shared stride taken out: `ld * (m + 8)`."""
