@@ -41,4 +41,4 @@ def attend() -> None:
     """What the threads with no sums do meanwhile."""
     lang.syncwarp()
     lang.cluster_sync()
-    lang.cluster_sync()
+    lang.cluster_arrive(relaxed=True)

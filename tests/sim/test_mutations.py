@@ -25,6 +25,7 @@ ORDERING = re.compile(r"sync|barrier_(?!init)|arrive|wait|commit|fence|release")
 
 # Statements that no call can be shown to need: a file, an instruction, and why a GPU wants one such statement there.
 ONLY_ON_HARDWARE = [
+    ("hopper_gather.py", "syncwarp", "brings the elected lane back, since cluster barriers need a converged warp"),
     ("attention_hopper.py", "barrier_sync", "takes the last arrival, so that no barrier is left half full at exit"),
 ]
 
