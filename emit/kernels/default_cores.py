@@ -24,11 +24,11 @@ TILES = {
     (True, 8, 1): [((128, 128), (64, 32), [(128, 4), (64, 3)]), ((64, 64), (32, 32), [(128, 3), (64, 3)])],
     (True, 8, 2): [((64, 64), (32, 16), [(128, 3), (64, 3)]), ((32, 32), (16, 16), [(64, 3)])],
 }
-# Tried before those on Hopper, where they were timed. They leave hardly a register free, so elsewhere they may spill.
-HOPPER_TILES = {
+# Tried first on sm_80 and sm_90. They leave hardly a register free, and on other architectures may spill.
+WIDEST_TILES = {
     (False, 4, 1): [((128, 256), (64, 64), [(32, 4)])],
     (False, 4, 2): [((128, 128), (32, 64), [(32, 4)])],
-    (True, 4, 1): [((128, 256), (64, 64), [(128, 4)])],
+    (True, 4, 1): [((128, 256), (64, 64), [(128, 4), (128, 3)])],
 }
 
 
@@ -40,7 +40,7 @@ def default_core(
     instruction = usual_instruction(a.dtype, target, math, sums)
     kind = instruction != FMA, sums.itemsize, planes
     asynchronous = target.sm >= 80 and all(x.vector * x.dtype.itemsize >= 4 for x in (a, b))
-    options = (HOPPER_TILES.get(kind, []) if asynchronous and target.sm == 90 else []) + TILES[kind]
+    options = (WIDEST_TILES.get(kind, []) if asynchronous and target.sm in (80, 90) else []) + TILES[kind]
     cores = []
     for tile, warp, pipelines in options:
         blocks = ceil_div(m, tile[0]) * ceil_div(n, tile[1]) * batches

@@ -17,12 +17,13 @@ from emit.kernels.hopper_plan import for_tma
 from emit.kernels.mainloops import MAINLOOPS, Planes, Product, add_slices, is_near
 from emit.kernels.mma_core import MmaCore
 from emit.kernels.problem import Problem
-from emit.kernels.staging import Source
+from emit.kernels.staging import Source, thread_map
 from emit.lang import Tensor
 from emit.plan import Builder
 from emit.target import REGISTER_FILE
-from emit.view import View
-from pycute.expr import Int, bounds, ceil_div
+from emit.view import VECTOR_BYTES, View
+from pycute import Layout
+from pycute.expr import Int, bounds, ceil_div, provable
 
 WORTH_REPACKING = 512  # how many products each element of an operand must enter
 
@@ -53,21 +54,47 @@ def gemm(
     if design.slices > 1:
         add_slices(product)
 
-    thread = design.mma.get_slice(lang.thread_rank())
-    # A line of instructions at a time, so that C needs few registers; each line runs the way D is contiguous.
-    by_rows = not pycute.expr.provable(D[0].layout.stride[0] == 1)
-    team = design.mma.threads // design.slices
+    def tile_of(x: Any) -> Any:
+        return pycute.local_tile(x[None, None, batch], core.tile[:2], (m, n))
+
+    by_rows = not provable(D[0].layout.stride[0] == 1)
+    sD = _staging_for(D[0], by_rows, product)
+    thread, team = design.mma.get_slice(lang.thread_rank()), design.mma.threads // design.slices
     with lang.when(lang.thread_rank() < team) if design.slices > 1 else contextlib.nullcontext():
+        # A line of instructions at a time, so that C needs few registers; each line runs the way D is contiguous.
         for line in lang.loop(pycute.size(product.sums[0].layout[1 if by_rows else 2]), unroll=True):
             piece = (None, line, None) if by_rows else (None, None, line)
 
             def partition(x: Any, piece: Any = piece) -> Any:
-                return thread.partition_C(pycute.local_tile(x[None, None, batch], core.tile[:2], (m, n)))[piece]
+                return thread.partition_C(tile_of(x))[piece]
 
-            if design.planes == 1:
+            if design.planes == 2:
+                _store_complex(epilogue, [sums[piece] for sums in product.sums], D, partition)
+            elif sD is None:
                 epilogue.store(product.sums[0][piece], D[0], partition)
             else:
-                _store_complex(epilogue, [sums[piece] for sums in product.sums], D, partition)
+                results = epilogue.fetch(D[0].shape, partition).apply(product.sums[0][piece], sD.dtype)
+                lang.copy(results, thread.partition_C(sD)[piece])
+    if sD is not None:
+        lang.syncthreads()
+        source = Source(sD.dtype, "K" if by_rows else "MN", VECTOR_BYTES // sD.dtype.itemsize)
+        copier = thread_map(core.tile[:2], source, design.mma.threads)
+        with lang.when(lang.thread_rank() < copier.threads):
+            mine = copier.get_slice(lang.thread_rank() % copier.threads).partition_S
+            coords = mine(tile_of(pycute.make_identity_tensor(D[0].shape)))
+            lang.copy(mine(sD), mine(tile_of(D[0])), where=lang.inside(coords, D[0].shape))
+
+
+def _staging_for(D: Tensor, by_rows: bool, product: Product) -> Tensor | None:
+    """The idle stages, if 16-bit results fit there. Straight from mma.sync's fragments they would half fill sectors."""
+    design, (m, n, _) = product.design, product.design.core.tile
+    layout = Layout((m, n), (n + 8, 1) if by_rows else (1, m + 8))
+    whole_vectors = D.data.align == VECTOR_BYTES and provable(D.layout.stride[by_rows] == 1)
+    plain = (design.mma.atom.threads, design.planes, design.slices, D.dtype.itemsize) == (32, 1, 1, 2)
+    if not (plain and whole_vectors and 2 * layout.cosize() <= design.shared_bytes):
+        return None
+    lang.syncthreads()
+    return lang.shared(D.dtype, layout, reuse=product.streams[0].shared, name="sD")
 
 
 def _store_complex(epilogue: Epilogue, sums: Planes, D: Planes, partition: Partition) -> None:

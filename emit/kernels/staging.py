@@ -102,7 +102,7 @@ def derive_staging(
     major = {"fma": "MN", "dot": "K"}.get(mma.atom.family, source.major)
     transposing = major != source.major
     asynchronous = asynchronous and dtype.itemsize * (1 if transposing else source.vector) >= 4
-    fill = _thread_map(shape, source, mma.threads, transposing, asynchronous)
+    fill = thread_map(shape, source, mma.threads, transposing, asynchronous)
     read = _matrix_read(operand, mma, dtype, major) if target.sm >= 75 else None
     stores = Access((fill.ref_layout_tv, fill.tile_shape), kind="store", vector=1 if transposing else fill.values)
     plain = _padded(shape, major, 0)
@@ -119,7 +119,9 @@ def derive_staging(
     return Staging(operand, dtype, fill, layout, pitch, read, fragment, asynchronous, reports)
 
 
-def _thread_map(shape: tuple[int, int], source: Source, threads: int, transposing: bool, direct: bool) -> TiledCopy:
+def thread_map(
+    shape: tuple[int, int], source: Source, threads: int, transposing: bool = False, direct: bool = False
+) -> TiledCopy:
     """Neighbouring threads take neighbouring vectors. Where the tile does not divide among all, the last sit out."""
     length, breadth = shape if source.major == "MN" else shape[::-1]
     itemsize = source.dtype.itemsize

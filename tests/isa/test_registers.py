@@ -179,7 +179,7 @@ def kernel_atoms():
             assert any(word in atom.name for word in ("S4", "U4", "U1", "C64", "float_e2", "float_e3")), atom
 
 
-@pytest.mark.parametrize("atom, instruction", kernel_atoms())
+@pytest.mark.parametrize("atom, instruction", list(kernel_atoms()))
 def test_mma_means_what_the_atoms_layouts_say(atom, instruction):
     (m, n, k), operands = atom.shape_mnk, instruction.operands
     d, a, b = (fragments(x, seed)[:64].reshape(2, 32, -1) for seed, x in enumerate(operands.values()))

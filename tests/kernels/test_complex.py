@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 
@@ -24,7 +22,12 @@ def joined(pair):
 
 @pytest.mark.parametrize(
     "conjugate, dtype",
-    zip(itertools.product((False, True), repeat=2), ("float16", "bfloat16", "float32", "float8_e4m3fn"), strict=True),
+    [
+        ((False, False), "float16"),
+        ((False, True), "bfloat16"),
+        ((True, False), "float32"),
+        ((True, True), "float8_e4m3fn"),
+    ],
 )
 def test_planar_conjugates_and_scales(conjugate, dtype, backend):
     a, b, c = gaussian((72, 40), 1), gaussian((24, 40), 2).T, gaussian((72, 24), 3)

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 
@@ -174,9 +172,7 @@ def test_cooperative_gemm_refuses_what_it_cannot_do(mma, shapes, reason):
         multiply(mma, map(Layout, shapes), ["float32"] * 3, "sim")
 
 
-@pytest.mark.parametrize(
-    "shape, orders", zip([(1, 1, 1), (5, 1, 7), (2, 9, 3)], itertools.cycle(("CFC", "FCF")), strict=False)
-)
+@pytest.mark.parametrize("shape, orders", [((1, 1, 1), "CFC"), ((5, 1, 7), "FCF"), ((2, 9, 3), "CFC")])
 def test_thread_gemm_on_any_small_shape(shape, orders, backend):
     @emit.kernel
     def alone(A, B, C):

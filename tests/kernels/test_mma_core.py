@@ -89,6 +89,8 @@ def run_drawn(seed, backend):
 
     a, b = operand((*batch, m, k), dtype), operand((*batch, k, n), dtype)
     c, out = (operand((*batch, m, n), exact_type(dtype)) for _ in "cd")
+    if exact_type(dtype) == "float32" and k < 100 and draw.random() < 0.6:  # 16-bit results take a path of their own.
+        out = operand(out.shape, "float16")
     options = {"alpha": 2 - 1j if "complex" in dtype else 2, "beta": -3, "out": out}
     options["arch"] = draw.choice(["sm_90a"] * 6 + ["sm_89", "sm_80", "sm_75"])
     options["math"] = "tf32" if dtype in ("float32", "complex64") else None
@@ -233,7 +235,7 @@ def default_plan(dtype, arch, form="CF", size=4096):
 @pytest.mark.parametrize("form", ["CF", "FC"])
 def test_default_tensor_core_mainloops_have_no_bank_conflicts(dtype, form):
     core = default_plan(dtype, "sm_80", form).config
-    a, b = (np.zeros((64, 64), as_dtype(dtype), order) for order in form)
+    a, b = (np.zeros((32, 32), as_dtype(dtype), order) for order in form)
     kernel = emit.plan_gemm(a, b, config=core, arch="sm_80").kernels[0]
     shared = [line for line in kernel.report().lines if line.space == "shared"]
     assert "mma.sync" in kernel.source and shared and all(line.cost == line.ideal for line in shared)
