@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import gcd, prod
+from math import gcd
 from typing import Any, NamedTuple
 
 from emit import dtypes, lang
 from emit.jit import kernel
 from emit.kernels.epilogue import Epilogue
 from emit.kernels.hopper_config import TILE_K_BYTES, HopperConfig
-from emit.kernels.hopper_gather import attend, gather
 from emit.kernels.hopper_store import ResultWriter
 from emit.lang import Tensor
 from pycute import Layout, TiledMMA, ceil_div, gmma_atom, idx2crd, local_tile, size, tile_to_shape, wgmma_atom
@@ -72,7 +71,7 @@ def hopper_gemm(
     sA = lang.shared(A.dtype, _stage_layout(A, config.tile[0], tile_k, config.stages))
     sB = lang.shared(B.dtype, _stage_layout(B, config.tile[1], tile_k, config.stages))
     writer = ResultWriter(D, config, delay)
-    ring = Ring(sA, sB, lang.TmaPipeline(config.stages, consumers=config.warpgroups * prod(config.cluster)))
+    ring = Ring(sA, sB, lang.TmaPipeline(config.stages, consumers=config.warpgroups * config.blocks))
     terms = [[lang.tma_tensor(X, tf32=X.dtype == dtypes.float32) for X in pair] for pair in ((A, B), second) if pair]
     lang.publish_mbarriers()
 
@@ -84,8 +83,6 @@ def hopper_gemm(
             lang.set_max_registers(config.registers[0])
         with lang.when(warp == 4 * config.warpgroups), lang.when(lang.elect()):
             _produce(terms, ring, _work(schedule, config, k_tiles), config)
-        if config.cluster_k > 1:
-            attend()
     with lang.otherwise():
         lang.comment("The consumers.")
         if config.shares_registers:
@@ -107,33 +104,27 @@ def _stage_layout(operand: Tensor, rows: int, tile_k: int, stages: int) -> Any:
 def _work(schedule: Schedule, config: HopperConfig, k_tiles: Int) -> Iterator[Work]:
     """A run-time loop over this block's tiles. Every block of a cluster makes the same number of passes."""
     assert config.block_order is not None
-    rank_m, rank_n, rank_k = _rank(config)
+    rank_m, rank_n = idx2crd(lang.cluster_rank(), config.cluster)
     tiles = lang.let(schedule.tiles_m * schedule.tiles_n, 1, 2**30)
-    clusters = lang.let(lang.grid_dim.x // config.blocks, hi=2**30)
-    first_job = lang.block_idx.x // config.blocks
+    clusters = lang.let(lang.grid_dim.x // config.blocks, hi=2**16)
     count = tiles if schedule.count is None else schedule.count
-    for job in lang.loop(first_job, count, clusters) if config.cluster_k == 1 else [first_job]:
+    for job in lang.loop(lang.block_idx.x // config.blocks, count, clusters):
         result, index = (0, job) if schedule.count is None else divmod(job, tiles)
         m, n = config.block_order.tile(index, schedule.tiles_m, schedule.tiles_n)
         m, n = m * config.cluster[0] + rank_m, n * config.cluster[1] + rank_n
-        splits = 1 if schedule.splits is None else schedule.splits
-        batch, split = divmod(result, splits)
-        if schedule.splits is None and config.cluster_k == 1:
+        if schedule.splits is None:
             yield Work(m, n, result, result, 0, k_tiles, job < clusters)
-            continue
-        part = lang.let(split * config.cluster_k + rank_k, 0, 2**25)
-        share, longer = divmod(k_tiles, lang.let(splits * config.cluster_k, 1, 2**25))
-        first = lang.let(part * share + lang.minimum(part, longer), 0, 2**25)
-        steps = lang.let(share + lang.where(part < longer, 1, 0), 1, 2**25)
-        yield Work(m, n, result, batch, first, steps, job < clusters if config.cluster_k == 1 else True)
-
-
-def _rank(config: HopperConfig) -> Any:
-    return idx2crd(lang.cluster_rank(), (*config.cluster, config.cluster_k))
+        else:
+            splits = lang.let(schedule.splits, 1, 2**25)
+            batch, split = divmod(result, splits)
+            share, longer = divmod(k_tiles, splits)
+            first = lang.let(split * share + lang.minimum(split, longer), 0, 2**25)
+            steps = lang.let(share + lang.where(split < longer, 1, 0), 1, 2**25)
+            yield Work(m, n, result, batch, first, steps, job < clusters)
 
 
 def _produce(terms: list[list[Any]], ring: Ring, tiles: Iterator[Work], config: HopperConfig) -> None:
-    cluster, rank = Layout((*config.cluster, config.cluster_k)), _rank(config)
+    cluster, rank = Layout(config.cluster), idx2crd(lang.cluster_rank(), config.cluster)
 
     def part(mode: int, operand: Any, staged: Tensor, at: tuple[Int, Int, Int]) -> tuple[Any, Tensor]:
         """The blocks that need the same tile of A (mode 0) or B (mode 1) each load one part of it for all."""
@@ -147,7 +138,7 @@ def _produce(terms: list[list[Any]], ring: Ring, tiles: Iterator[Work], config: 
 
     def receivers(mode: int) -> Int | None:
         peers = cluster[1 - mode]
-        first = cluster[mode](rank[mode]) + cluster[2](rank[2])
+        first = cluster[mode](rank[mode])
         return sum(1 << peers(i) for i in range(size(peers))) << first if size(peers) > 1 else None
 
     staged = ring.sA, ring.sB
@@ -174,7 +165,7 @@ def _produce(terms: list[list[Any]], ring: Ring, tiles: Iterator[Work], config: 
                     at = tile[mode], work.first + k, batch
                     source, landing = part(mode, term[mode], staged[mode][None, None, stage], at)
                     lang.tma_load(source, landing, full, multicast=receivers(mode))
-    if size(cluster) > 1 and config.cluster_k == 1:
+    if size(cluster) > 1:
         lang.comment("The other blocks' consumers arrive on this block's barriers, so it must outlast them.")
         for _ in lang.loop(ring.pipeline.stages, unroll=1):
             ring.pipeline.wait_free(cursor.advance())
@@ -193,15 +184,15 @@ def _consume(
     warpgroup = mma.get_slice(writer.warp // 4 * 128)
     tA, tB = warpgroup.partition_A(ring.sA), warpgroup.partition_B(ring.sB)
     promote = ring.sA.dtype in dtypes.FLOAT8S
-    peer, plane = lang.thread_idx.x % 128, prod(config.cluster)
+    peer = lang.thread_idx.x % 128
 
     cursor = ring.pipeline.cursor()
     if not promote:
         in_use = lang.variable(hi=ring.pipeline.stages - 1)  # the stage that the wgmmas in flight are reading
 
     def release(stage: Int, condition: Any = True) -> None:
-        with lang.when((peer < plane) & condition):
-            ring.pipeline.release(stage, peer + plane * _rank(config)[2] if plane > 1 else None)
+        with lang.when((peer < config.blocks) & condition):
+            ring.pipeline.release(stage, peer)
 
     def multiply(acc: Tensor, k: Int, negate: bool) -> None:
         stage = ring.pipeline.wait(cursor.advance())
@@ -235,7 +226,7 @@ def _consume(
         early = max(1, writer.delay)
         for k in lang.loop(lang.minimum(early, work.steps), unroll=1):
             advance(acc, k, negated[0])
-            writer.catch_up(k, lang.logical_not(work.is_first))
+            writer.catch_up(k, ~work.is_first)
         # The tensor cores are busy now, so this is the time for slow divisions and loads. Passing the coordinates
         # through a shuffle stops the compiler from putting them off until they are needed.
         tile = tuple(
@@ -249,6 +240,5 @@ def _consume(
         if not promote:
             lang.wgmma_wait(0)
             release(in_use.get())
-        with lang.when(config.cluster_k == 1 or gather(acc, ring.sA, config, writer.warp)):
-            writer.write(acc, fetched, tile)
+        writer.write(acc, fetched, tile)
     writer.finish()

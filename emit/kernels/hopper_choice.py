@@ -20,8 +20,8 @@ _TILES = {
     (192, 3): (96, 160, 192),
     (256, 2): (128,),
 }
-# Blocks along M, N and K. Larger clusters leave SMs idle, since they cannot span the card's groups of them.
-_CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (2, 1, 2))
+# Larger clusters leave SMs idle, since they cannot span the card's groups of them.
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _SHARED_BYTES = as_target("sm_90a").shared_bytes
 
 
@@ -42,16 +42,16 @@ def family(dtype: dtypes.DType, swap: bool, staged: bool) -> list[HopperConfig]:
     found = []
     promoted = dtype in dtypes.FLOAT8S
     shapes = [(rows, columns, warpgroups) for (rows, warpgroups), widths in _TILES.items() for columns in widths]
-    for (rows, columns, warpgroups), (cm, cn, ck) in itertools.product(shapes, _CLUSTERS):
+    for (rows, columns, warpgroups), (cm, cn) in itertools.product(shapes, _CLUSTERS):
         slots = 2 if staged and columns > 8 else 0
-        config = HopperConfig((rows, columns), warpgroups, (cm, cn), cluster_k=ck, swap=swap, slots=slots)
+        config = HopperConfig((rows, columns), warpgroups, (cm, cn), swap=swap, slots=slots)
         if columns % (8 * cm) or (promoted and config.free_registers < columns // 2):
             continue
         lean, deep = replace(config, slots=min(1, slots)), replace(config, depth=2)
         found.append(_filling(config, _SHARED_BYTES))
         if config.most_stages(_SHARED_BYTES) < lean.most_stages(_SHARED_BYTES) <= 5:
             found.append(_filling(lean, _SHARED_BYTES))
-        if warpgroups == 1 and columns <= 64 and not promoted and ck == 1:
+        if warpgroups == 1 and columns <= 96 and not promoted:
             found.append(_filling(deep, _SHARED_BYTES))
         if not config.shares_registers and lean.most_stages(HALF_SHARED_BYTES) >= 5 and cm * cn == 1:
             found.append(_filling(lean, HALF_SHARED_BYTES))
@@ -80,11 +80,8 @@ def _scored(problem: Problem, sms: int) -> Iterator[tuple[float, HopperConfig, i
                 continue
             (tile_m, tile_n), (cm, cn) = config.tile, config.cluster
             blocks = -(-rows // (tile_m * cm)) * -(-columns // (tile_n * cn)) * batches * config.blocks
-            room = sms if config.blocks <= 2 else sms * 112 // 132
-            most_splits = min(room // blocks, k_tiles // (4 * config.cluster_k))
-            if config.cluster_k == 1 or most_splits:
-                yield microseconds(work, config, 1, blocks, sms), config, 1
-            if most_splits > 1:
+            yield microseconds(work, config, 1, blocks, sms), config, 1
+            if (most_splits := min(sms // blocks, k_tiles // 4)) > 1:
                 yield microseconds(work, config, most_splits, blocks * most_splits, sms), config, most_splits
 
 

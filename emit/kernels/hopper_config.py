@@ -25,8 +25,7 @@ class HopperConfig:
     cluster: tuple[int, int] = (1, 1)  # blocks that share their loads by multicast
     stages: int | None = None  # None for as many as fit
     depth: int = 1  # rows of 128 bytes along K in a stage; with 2, a small tile spends less on barriers
-    cluster_k: int = 1  # blocks of a cluster that divide a tile's K, and add their sums through shared memory
-    splits: int = 1  # of K, among clusters, whose sums a second kernel adds in order
+    splits: int = 1  # of K, among blocks whose sums a second kernel adds in order
     swap: bool = False  # compute the transpose, so that the tile's narrow side lies along M
     slots: int = 2  # a warp's staging buffers for results; with none it stores straight from registers
     overlap: bool = True  # hold a tile's results in registers, and store them while multiplying the next
@@ -35,7 +34,7 @@ class HopperConfig:
     @property
     def blocks(self) -> int:
         """In a cluster."""
-        return self.cluster[0] * self.cluster[1] * self.cluster_k
+        return self.cluster[0] * self.cluster[1]
 
     @property
     def shares_registers(self) -> bool:

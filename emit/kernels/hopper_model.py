@@ -32,48 +32,46 @@ def microseconds(work: Work, config: HopperConfig, splits: int, blocks: int, sms
     (tile_m, tile_n), (cm, cn) = config.tile, config.cluster
     rows, columns = work.sides[0].extent, work.sides[1].extent
     waves, busy = -(-blocks // sms), min(1, blocks / sms)
-    steps = -(-work.k_tiles // (splits * config.cluster_k * config.depth)) * config.depth
+    steps = -(-work.k_tiles // (splits * config.depth)) * config.depth
     itemsize = work.result_itemsize if splits == 1 else 4
     result_bytes = rows * columns * work.batches * itemsize * splits
 
     from_dram = min(1, work.input_bytes / (blocks * steps * (tile_m / cn + tile_n / cm) * TILE_K_BYTES))
     passes = waves - 0.23 * (waves - max(1, blocks / sms))  # A thin last wave runs at a higher clock.
     computing = passes * steps * _step(work, config, waves, busy, from_dram) / 1000
-    computing += (waves - 1) * (0.95 if config.slots == 1 else 0.47)
+    computing += (waves - 1) * (0.38 if config.slots == 1 else 0.27)
 
     # Several clusters that ask for the same line while it is on its way from memory slow it down.
     readers = rows * min(-(-columns // (tile_n * cn)), 4) + columns * min(-(-rows // (tile_m * cm)), 4)
-    traffic = work.input_bytes + 0.92 * result_bytes * (waves - 1) / waves
-    streaming = traffic / 3.12e6 * (1 + 0.094 * (readers / (rows + columns) - 1))
+    traffic = work.input_bytes + 0.78 * result_bytes * (waves - 1) / waves
+    streaming = traffic / 3.18e6 * (1 + 0.13 * (readers / (rows + columns) - 1))
 
-    total = 1.19 + (0.18 if cm * cn * config.cluster_k > 1 else 0) + _norm(5.3, computing, streaming)
-    tile_bytes = min(tile_m, rows) * min(tile_n, columns) * itemsize / config.cluster_k
-    total += tile_bytes / (0.06e6 if config.slots else 0.018e6) + result_bytes / waves / 6.2e6
+    total = 1.2 + (0.22 if cm * cn > 1 else 0) + _norm(4.7, computing, streaming)
+    tile_bytes = min(tile_m, rows) * min(tile_n, columns) * itemsize
+    total += tile_bytes / (51000.0 if config.slots else 12000.0) + result_bytes / waves / 9.93e6
     if (config.stages or 0) * config.stage_bytes > HALF_SHARED_BYTES:  # It starts only when the last kernel has gone.
-        total += 0.36 * max(0, 2 * busy - 1) + 0.79 * min(1, streaming / 10) * sqrt(busy)
-    if config.cluster_k > 1:
-        total += 0.5 + tile_m * tile_n * 4 * (1 - 1 / config.cluster_k) / 0.06e6
-    return total + (1.6 + result_bytes / 2.7e6 if splits > 1 else 0)
+        total += 0.463 * max(0, 2 * busy - 1) + 1.06 * min(1, streaming / 10) * sqrt(busy)
+    return total + (1.4 + result_bytes / 2.37e6 if splits > 1 else 0)
 
 
 def _step(work: Work, config: HopperConfig, waves: int, busy: float, from_dram: float) -> float:
     """Nanoseconds for 128 bytes of K: whichever unit is slowest, and a little more when another is close behind."""
     tile_m, tile_n = config.tile
     # TMA's cost is in rows of a box. Those that straddle a cache line, or lie outside the tensor, cost more.
-    loading, outside = 0.66 * (tile_m + tile_n), 0.0
+    loading, outside = 0.537 * (tile_m + tile_n), 0.0
     for side, tile, sharers in zip(work.sides, config.tile, config.cluster[::-1], strict=True):
         width = 128 if side.k_major else gcd(128, 2 * tile)
         aligned, overhang = gcd(side.pitch, width), -side.extent % tile
-        straddling = 0 if aligned == width else 0.29 if aligned >= 32 else 0.69
-        loading += tile * 128 / width / sharers * (0.11 + (0.51 + straddling) * busy)
-        loading += 0.77 * min(overhang, tile / sharers) / waves
-        outside += 4.2 * busy * overhang / -(-side.extent // tile) / sharers
-    tensor_cores = tile_m * tile_n / 32 * (0.492 + 0.017 * busy) * (1.08 if config.warpgroups == 1 else 1)
-    shared_memory = 0.415 * (tile_m / 16 * (16 + tile_n / 4) + tile_m + tile_n)
-    latency = (450.0 + 1200.0 * from_dram * busy) / ((config.stages or 2) - 1.9) / config.depth
-    barriers = 140.0 if config.depth == 1 else 86.0
+        straddling = 0 if aligned == width else 0.421 if aligned >= 32 else 0.69
+        loading += tile * 128 / width / sharers * (0.25 + (0.473 + straddling) * busy)
+        loading += 0.72 * min(overhang, tile / sharers) / waves
+        outside += 7.9 * busy * overhang / -(-side.extent // tile) / sharers
+    tensor_cores = tile_m * tile_n / 32 * (0.486 + 0.011 * busy) * (1.17 if config.warpgroups == 1 else 1)
+    shared_memory = 0.447 * (tile_m / 16 * (16 + tile_n / 4) + tile_m + tile_n)
+    latency = (460.0 + 1100.0 * from_dram * busy) / ((config.stages or 2) - 1.9) / config.depth
+    barriers = 130.0 if config.depth == 1 else 47.0
     step = _norm(5.3, tensor_cores, shared_memory, loading, outside, latency, barriers)
-    return step * (1.05 if config.cluster[1] > 1 else 1)
+    return step * (1.04 if config.cluster[1] > 1 else 1)
 
 
 def _norm(power: float, *times: float) -> float:

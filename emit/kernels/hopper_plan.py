@@ -35,9 +35,7 @@ def plan(builder: Builder, problem: Problem, config: HopperConfig | None = None)
     check(config, problem, builder.target)
     m, n, k, batches = problem.sizes
     k_tiles = ceil_div(k * problem.a.itemsize, config.depth * TILE_K_BYTES)
-    if config.splits * config.cluster_k > k_tiles:  # Every block needs some of K.
-        config = replace(config, splits=min(config.splits, k_tiles), cluster_k=1)
-    builder.config = config
+    builder.config = config = replace(config, splits=min(config.splits, k_tiles))
     if config.splits == 1:
         return _launch(builder, problem, config, k_tiles)
     dtype = _sum_type(problem)
@@ -57,15 +55,13 @@ def check(config: HopperConfig, problem: Problem, target: Target) -> None:
         raise ValueError(f"wgmma has no {problem.a.dtype} instruction with {columns} columns")
     if config.free_registers < (columns // 2 if promoted else 0) - 16:
         raise ValueError(f"the {config.sums} sums of each thread of a {rows}x{columns} tile do not fit its registers")
-    if blocks > MAX_CLUSTER or any(size not in (1, 2, 4) for size in (*config.cluster, config.cluster_k)):
+    if blocks > MAX_CLUSTER or any(size not in (1, 2, 4) for size in config.cluster):
         raise ValueError(f"a cluster is 1, 2 or 4 blocks along each mode and at most 8 in all, not {config.cluster}")
     if rows % (8 * config.cluster[1]) or columns % (8 * config.cluster[0]):
         raise ValueError(f"a cluster of {config.cluster} cannot share a {rows}x{columns} tile in groups of 8 rows")
     most = config.most_stages(target.shared_bytes)
     if not 2 <= (most if config.stages is None else config.stages) <= most:
         raise ValueError(f"the TMA mainloop needs 2 or more stages, and {most} of a {rows}x{columns} tile fit")
-    if config.cluster_k > 1 and 4 * rows * columns > (config.stages or most) * config.stage_bytes:
-        raise ValueError(f"the sums of a {rows}x{columns} tile cannot pass between blocks through so few stages")
     if config.depth not in (1, 2) or (promoted and config.depth > 1):
         raise ValueError(f"a stage's depth is 1 or 2, and 1 for 8-bit floats, not {config.depth}")
     if config.splits < 1 or config.slots < 0:
@@ -132,7 +128,7 @@ def _launch(builder: Builder, problem: Problem, config: HopperConfig, k_tiles: i
     count, blocks = tiles_m * tiles_n * d.shape[2], config.blocks
     if count > NARROW:
         raise ValueError(f"{count} tiles are past the limit of {NARROW}")
-    clusters = count if config.cluster_k > 1 else min(count, max(1, builder.sms // blocks))
+    clusters = min(count, max(1, builder.sms // blocks))
 
     delay = 0
     if config.overlap and count > clusters and a.dtype not in dtypes.FLOAT8S:

@@ -33,8 +33,8 @@ def variants():
 
 def label(value):
     if isinstance(value, HopperConfig):
-        sizes = *value.tile, value.depth, *value.cluster, value.cluster_k, value.stages, value.splits
-        return "{}x{}x{}-cluster{}{}{}-stages{}-splits{}".format(*sizes) + "-swap" * value.swap
+        sizes = *value.tile, value.depth, *value.cluster, value.stages, value.splits
+        return "{}x{}x{}-cluster{}{}-stages{}-splits{}".format(*sizes) + "-swap" * value.swap
 
 
 def slow_paths(plan):
@@ -62,7 +62,7 @@ def test_variant(dtype, majors, config, backend):
         dtype,
         majors,
         *sizes,
-        (512 * config.splits * config.depth * config.cluster_k + 144) // emit.dtypes.as_dtype(dtype).itemsize,
+        (512 * config.splits * config.depth + 144) // emit.dtypes.as_dtype(dtype).itemsize,
     )
     options = {"config": config, "math": "tf32" if dtype == "float32" else None}
     with emit.simulated_gpu(sms=config.blocks):
@@ -121,11 +121,11 @@ def test_reversed_and_stepped_results(step, backend):
     check_exact(*operands("float16", "KK", *out.shape, 64), backend, out=out)
 
 
-@pytest.mark.parametrize(("cluster", "cluster_k", "splits"), [((1, 1), 2, 1), ((1, 1), 4, 3), ((2, 1), 2, 1)], ids=str)
-def test_k_divided_within_a_cluster_adds_c_once(cluster, cluster_k, splits, backend):
+@pytest.mark.parametrize("splits", [2, 5, 16, 99])
+def test_split_k_adds_c_once(splits, backend):
     a, b = operands("float16", "KK", 200, 72, 1000)
     c = np.ones((2, 200, 72), np.float32)
-    config = HopperConfig((128, 48), cluster=cluster, cluster_k=cluster_k, splits=splits)
+    config = HopperConfig((128, 48), cluster=(2, 1), splits=splits)
     emit.gemm(a, np.stack([b, -b]), c, out=c, config=config, backend=backend)
     np.testing.assert_array_equal(c, 1 + np.float32([[[1]], [[-1]]]) * (a.astype(np.float32) @ b))
 

@@ -25,7 +25,6 @@ ORDERING = re.compile(r"sync|barrier_(?!init)|arrive|wait|commit|fence|release")
 
 # Statements that no call can be shown to need: a file, an instruction, and why a GPU wants one such statement there.
 ONLY_ON_HARDWARE = [
-    ("hopper_gather.py", "syncwarp", "brings the elected lane back, since cluster barriers need a converged warp"),
     ("attention_hopper.py", "barrier_sync", "takes the last arrival, so that no barrier is left half full at exit"),
 ]
 
@@ -71,7 +70,6 @@ FAMILIES = {
         gemm(192, 64, 384, HopperConfig((64, 64), 1, stages=2), "float8_e4m3fn"),
         gemm(64, 64, 64, HopperConfig((64, 64), 1, stages=2, overlap=False), c=ones(64)),
         gemm(8, 64, 256, HopperConfig((64, 8), 1, swap=True, splits=2, slots=0)),
-        gemm(64, 64, 384, HopperConfig((64, 64), 1, stages=2, cluster_k=2)),
     ],
     "portable": [
         *(portable(mainloop=name) for name in ("single_stage", "pipelined", "multistage", "preload")),
