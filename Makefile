@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-torch test-nvrtc12 test-wheel lint soak pictures
+.PHONY: demo test test-variants test-torch test-nvrtc12 test-wheel lint soak pictures
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,15 @@ test-torch: .venv-torch/.installed
 .venv-torch/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-torch
 	.venv-torch/bin/python -m pip install -q torch==2.13.0 pytest hypothesis -e .
+	touch $@
+
+# Every Hopper configuration that the model can pick, and every other tuned kernel, under the NVRTC that PyTorch pins.
+test-variants: .venv-nvrtc13.0/.installed
+	ALL_VARIANTS=1 .venv-nvrtc13.0/bin/python -m pytest -q -n auto --maxprocesses 8 -k 'hopper or compile' tests/kernels
+
+.venv-nvrtc13.0/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-nvrtc13.0
+	.venv-nvrtc13.0/bin/python -m pip install -q nvidia-cuda-nvrtc==13.0.88 pytest pytest-xdist hypothesis -e .
 	touch $@
 
 # Only NVRTC 12 compiles for sm_50 and sm_70, and it is loaded only where 13 is absent.
