@@ -21,6 +21,9 @@ from pycute.expr import Call, Expr, Int, Predicate, Sum, Var, evaluate
 
 _BINDINGS = {"*": PRODUCT, "/": PRODUCT, "+": SUM, "-": SUM}
 _HELPERS = "shared_address descriptor floor_div floor_mod __int_as_float __longlong_as_double"
+_NOT_SM_90A = """#if __CUDA_ARCH__ == 900 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  __trap();  // This needs nvcc -arch=sm_90a, which makes a pass for plain sm_90 as well.
+#else"""
 
 
 def print_program(program: ir.Program) -> str:
@@ -53,8 +56,13 @@ class _Printer:
         head = [*comment_lines(program.doc), "//"] if program.doc else []
         head += [f"// Emitted by pycute-emit for {program.target}. {launch}."]
         aliases = "\n".join(alias for alias in self.aliases if alias)
-        kernel = "\n".join([*signature, *self.lines, "}"])
+        kernel = "\n".join([*signature, *self.body(), "}"])
         return "\n\n".join(filter(None, ["\n".join(head), aliases, *self.support, kernel])) + "\n"
+
+    def body(self) -> list[str]:
+        if not any(isinstance(s, ir.Op) and s.instruction.since == "sm_90a" for s in ir.walk(self.program.body)):
+            return self.lines
+        return [_NOT_SM_90A, *self.lines, "#endif"]
 
     def signature(self) -> list[str]:
         program = self.program
@@ -118,7 +126,7 @@ class _Printer:
 
     def block(self, body: list[ir.Statement]) -> None:
         waiting: list[ir.Buffer] = []  # declared as late as possible, so that a scalar can be declared with its value
-        for statement in body:
+        for statement in _merge_branches(body):
             if isinstance(statement, ir.Declare):
                 waiting += [statement.buffer] * (statement.buffer not in self.nested)
                 continue
@@ -321,6 +329,18 @@ def _literal(value: float, dtype: DType) -> Text:
     if not np.isfinite(number):
         return Text(f"{'__int_as_float' if dtype == dtypes.float32 else '__longlong_as_double'}({bits:#x})")
     return Text(f"{number[()]!s}{'f' * (dtype == dtypes.float32)}", PREFIX if np.signbit(number) else ATOM)
+
+
+def _merge_branches(body: list[ir.Statement]) -> list[ir.Statement]:
+    """Join neighbouring branches on one condition. It cannot change between them, since its variables never do."""
+    merged: list[ir.Statement] = []
+    for new in body:
+        old = merged[-1] if merged else None
+        if isinstance(old, ir.If) and isinstance(new, ir.If) and old.condition is new.condition:
+            merged[-1] = ir.If(old.line, old.condition, old.body + new.body, old.otherwise + new.otherwise)
+        else:
+            merged.append(new)
+    return merged
 
 
 def _index_type(x: Int) -> str:

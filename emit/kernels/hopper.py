@@ -24,7 +24,7 @@ class Schedule(NamedTuple):
 
     tiles_m: Any
     tiles_n: Any
-    count: Any | None  # of tiles in all batches and splits; None for one batch and one split
+    jobs: Any | None  # the tiles of all batches and splits; None for one batch and one split
     splits: Any | None
 
 
@@ -71,8 +71,8 @@ def hopper_gemm(
     sA = lang.shared(A.dtype, _stage_layout(A, config.tile[0], tile_k, config.stages))
     sB = lang.shared(B.dtype, _stage_layout(B, config.tile[1], tile_k, config.stages))
     writer = ResultWriter(D, config, delay)
-    ring = Ring(sA, sB, lang.TmaPipeline(config.stages, consumers=config.warpgroups * config.blocks))
     terms = [[lang.tma_tensor(X, tf32=X.dtype == dtypes.float32) for X in pair] for pair in ((A, B), second) if pair]
+    ring = Ring(sA, sB, lang.TmaPipeline(config.stages, consumers=config.warpgroups * config.blocks))
     lang.publish_mbarriers()
 
     k_tiles = ceil_div(A.shape[1], tile_k)
@@ -105,12 +105,13 @@ def _work(schedule: Schedule, config: HopperConfig, k_tiles: Int) -> Iterator[Wo
     """A run-time loop over this block's tiles. Every block of a cluster makes the same number of passes."""
     assert config.block_order is not None
     rank_m, rank_n = idx2crd(lang.cluster_rank(), config.cluster)
-    tiles = lang.let(schedule.tiles_m * schedule.tiles_n, 1, 2**30)
+    tiles_m, tiles_n = (lang.let(count, 1) for count in schedule[:2])
+    tiles = lang.let(tiles_m * tiles_n, hi=2**30)
     clusters = lang.let(lang.grid_dim.x // config.blocks, hi=2**16)
-    count = tiles if schedule.count is None else schedule.count
+    count = tiles if schedule.jobs is None else schedule.jobs
     for job in lang.loop(lang.block_idx.x // config.blocks, count, clusters):
-        result, index = (0, job) if schedule.count is None else divmod(job, tiles)
-        m, n = config.block_order.tile(index, schedule.tiles_m, schedule.tiles_n)
+        result, index = (0, job) if schedule.jobs is None else divmod(job, tiles)
+        m, n = config.block_order.tile(index, tiles_m, tiles_n)
         m, n = m * config.cluster[0] + rank_m, n * config.cluster[1] + rank_n
         if schedule.splits is None:
             yield Work(m, n, result, result, 0, k_tiles, job < clusters)

@@ -45,7 +45,11 @@ def family(dtype: dtypes.DType, swap: bool, staged: bool) -> list[HopperConfig]:
     for (rows, columns, warpgroups), (cm, cn) in itertools.product(shapes, _CLUSTERS):
         slots = 2 if staged and columns > 8 else 0
         config = HopperConfig((rows, columns), warpgroups, (cm, cn), swap=swap, slots=slots)
-        if columns % (8 * cm) or (promoted and config.free_registers < columns // 2):
+        if (
+            columns % (8 * cm)
+            or (not staged and (rows > 128 or columns > 128))
+            or (promoted and config.free_registers < columns // 2)
+        ):
             continue
         lean, deep = replace(config, slots=min(1, slots)), replace(config, depth=2)
         found.append(_filling(config, _SHARED_BYTES))
@@ -92,6 +96,6 @@ def _suits(config: HopperConfig, a: Side, b: Side) -> bool:
         return False
     if b.extent <= 256 and -b.extent % tile_n >= (16 if b.extent <= 128 else 32):
         return False
-    narrow_boxes = not b.k_major and tile_n % 32 and tile_n < b.extent
+    narrow_boxes = not b.k_major and tile_n % 32 and (tile_n < b.extent or tile_n > 128)
     idle_block = tile_m * (cm - 1) >= a.extent or tile_n * (cn - 1) >= b.extent
     return tile_n >= min(32, b.extent) and not narrow_boxes and not idle_block

@@ -48,7 +48,7 @@ def microseconds(work: Work, config: HopperConfig, splits: int, blocks: int, sms
 
     total = 1.2 + (0.22 if cm * cn > 1 else 0) + _norm(4.7, computing, streaming)
     tile_bytes = min(tile_m, rows) * min(tile_n, columns) * itemsize
-    total += tile_bytes / (51000.0 if config.slots else 12000.0) + result_bytes / waves / 9.93e6
+    total += tile_bytes / (51e3 if config.slots else 12e3) + result_bytes / waves / 9.93e6
     if (config.stages or 0) * config.stage_bytes > HALF_SHARED_BYTES:  # It starts only when the last kernel has gone.
         total += 0.463 * max(0, 2 * busy - 1) + 1.06 * min(1, streaming / 10) * sqrt(busy)
     return total + (1.4 + result_bytes / 2.37e6 if splits > 1 else 0)
@@ -71,7 +71,7 @@ def _step(work: Work, config: HopperConfig, waves: int, busy: float, from_dram: 
     latency = (460.0 + 1100.0 * from_dram * busy) / ((config.stages or 2) - 1.9) / config.depth
     barriers = 130.0 if config.depth == 1 else 47.0
     step = _norm(5.3, tensor_cores, shared_memory, loading, outside, latency, barriers)
-    return step * (1.04 if config.cluster[1] > 1 else 1)
+    return step * (1.04 if config.cluster[1] > 1 and tile_m < 256 else 1)
 
 
 def _norm(power: float, *times: float) -> float:

@@ -66,10 +66,8 @@ class ResultWriter:
         self.warp, self.leader = warp, self.mD is not None and lang.elect()
         delayed = self.pieces[len(self.pieces) - self.delay :]
         self.held = {piece: lang.registers(self.D.dtype, self._shape(piece), name="held") for piece in delayed}
-        self.held_tile = []
-        if self.held:
-            held_m, held_n, held_batch = (lang.variable(hi=limit) for limit in self.config.limits)
-            self.held_tile = [held_m, held_n, held_batch]
+        modes = zip(("m", "n", "batch"), self.config.limits, strict=True) if self.held else ()
+        self.held_tile = [lang.variable(hi=limit, name=f"held_{mode}") for mode, limit in modes]
 
     def prefetch(self, epilogue: Epilogue, tile: Any, registers: int) -> list[Epilogue]:
         """The epilogue of each piece, with its operands on their way to registers if that many can hold them."""

@@ -186,14 +186,14 @@ def as_condition(value: Any) -> Predicate:
 class Variable(Named):
     """An integer that can change inside run-time loops and branches. Made by `variable`."""
 
-    def __init__(self, initial: Any, lo: int, hi: int) -> None:
+    def __init__(self, initial: Any, lo: int, hi: int, name: str) -> None:
         self._lo, self._hi = lo, hi
-        self._held = registers(dtypes.int32 if ir.fits_int32(lo) and ir.fits_int32(hi) else dtypes.int64, 1)
+        self._held = registers(dtypes.int32 if ir.fits_int32(lo) and ir.fits_int32(hi) else dtypes.int64, 1, name=name)
         self.set(initial)
 
-    def get(self) -> Int:
+    def get(self, name: str = "") -> Int:
         """Its value at this point of the kernel."""
-        return let(self._held, self._lo, self._hi)
+        return let(self._held, self._lo, self._hi, name=name)
 
     def set(self, value: Any) -> None:
         value = as_integer(value)
@@ -227,6 +227,6 @@ class Variable(Named):
         self._held._adopt(name)
 
 
-def variable(initial: Any = 0, lo: int = 0, hi: int = 2**30) -> Variable:
+def variable(initial: Any = 0, lo: int = 0, hi: int = 2**30, *, name: str = "") -> Variable:
     """An integer with `get()`, `set(value)` and `advance(by)`, which promises to stay in `lo..hi`."""
-    return Variable(initial, lo, hi)
+    return Variable(initial, lo, hi, name)

@@ -24,13 +24,11 @@ class Cursor:
     """Counts steps round a ring without dividing, which matters when a step lasts only a few hundred clocks."""
 
     def __init__(self, stages: int) -> None:
-        stage, parity = variable(hi=stages - 1), variable(hi=1)
-        stage._adopt("stage")
-        parity._adopt("parity")
-        self._stages, self._stage, self._parity = stages, stage, parity
+        self._stages = stages
+        self._stage, self._parity = variable(hi=stages - 1, name="next_stage"), variable(hi=1, name="next_parity")
 
     def get(self) -> Position:
-        return Position(self._stage.get(), self._parity.get())
+        return Position(self._stage.get("stage"), self._parity.get("parity"))
 
     def advance(self) -> Position:
         """Go on to the next step, and give the position of the one before."""

@@ -69,7 +69,7 @@ def threadfence() -> None:
 
 def elect() -> Predicate | bool:
     """True in one lane of the warp, always the same. The compiler then knows that no other lane follows."""
-    chosen = registers(dtypes.int32, 1)
+    chosen = registers(dtypes.int32, 1, name="election")
     tracer().issue(barriers.elect(), chosen.ref())
     return let(chosen, 0, 1, name="elected") != 0
 

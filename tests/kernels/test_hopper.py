@@ -25,9 +25,10 @@ def variants():
     for dtype in TYPES:
         for swap in (False, True):
             for config in family(emit.dtypes.as_dtype(dtype), swap, not swap):
-                if not swap or config.tile[1] <= 128:
-                    majors = draw.choice(["KK", "KK", "KN", "MK", "MN"]) if dtype == "bfloat16" else "KK"
-                    found.append((dtype, majors, replace(config, splits=draw.choice([1, 1, 1, 2]))))
+                majors = draw.choice(["KK", "KK", "KN", "MK", "MN"]) if dtype == "bfloat16" else "KK"
+                if config.tile[1] > 128 and config.tile[1] % 32:  # never picked for an N-major B
+                    majors = majors[0] + "K"
+                found.append((dtype, majors, replace(config, splits=draw.choice([1, 1, 1, 2]))))
     return found if os.environ.get("ALL_VARIANTS") else draw.sample(found, 10)
 
 
