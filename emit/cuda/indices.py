@@ -140,7 +140,7 @@ class IndexPrinter:
         if function:
             a, b = (a.widened(), b.widened()) if wide else (a, b)
             return Text(f"{function}({a.code}, {b.code})", ATOM, wide)
-        return Text(f"{a.within(PREFIX)} {x.op} {b.within(PREFIX)}", BITS, a.wide if x.op == "<<" else wide)
+        return Text(f"{a.within(PREFIX)} {x.op} {b.within(PREFIX)}", BITS, a.wide if x.op in ("<<", ">>") else wide)
 
 
 def _constant_part(factors: list[Int]) -> int:

@@ -149,3 +149,11 @@ def test_an_exported_kernel_needs_only_nvcc(tmp_path, arguments):
     (tmp_path / "main.cu").write_text(CALLER)
     subprocess.run(["nvcc", "-gencode", "arch=compute_90a,code=sm_90a", "main.cu"], cwd=tmp_path, check=True)
     subprocess.run([tmp_path / "a.out", *arguments], check=True)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_wgmma_kernel_builds_with_the_usual_arch_flag(tmp_path):
+    # -arch=sm_90a also makes a pass for plain sm_90, whose ptxas refuses wgmma.
+    a = np.zeros((64, 64), np.float16)
+    emit.plan_gemm(a, a, arch="sm_90a").kernels[0].export(tmp_path / "kernel.cu")
+    subprocess.run(["nvcc", "-arch=sm_90a", "-c", "kernel.cu"], cwd=tmp_path, check=True)
