@@ -87,6 +87,11 @@ def split_layout(x: Any) -> tuple[Any, Any, int] | None:
     return (x, None, 0) if type(x) not in (int, bool, str) and not isinstance(x, np.generic) and kind_of(x) else None
 
 
+def as_number(x: Any) -> Any:
+    """The Python number in a numpy scalar or a numpy array of no dimensions. Anything else is left as it is."""
+    return x.item() if isinstance(x, np.generic | np.ndarray) and not x.ndim else x
+
+
 def current_stream(arrays: Sequence[Any]) -> int:
     """The current stream of the first library here that has one."""
     for x in arrays:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
@@ -55,8 +56,10 @@ class View:
 
     @property
     def alignment(self) -> int:
-        """The largest power of two, up to 16 bytes, that divides the address and every stride other than 1."""
-        return gcd(self.align, self.itemsize * gcd(self.offset, *(stride for stride in self.strides if stride != 1)))
+        """The largest power of two, up to 16 bytes, that divides the address and every stride but `unit_mode`'s."""
+        unit = self.unit_mode
+        pitches = (stride for mode, stride in enumerate(self.strides) if mode != unit)
+        return gcd(self.align, self.itemsize * gcd(self.offset, *pitches))
 
     @property
     def unit_mode(self) -> int | None:
@@ -203,6 +206,8 @@ class Scalar:
         """`value` as a numpy scalar of this type. An integer type takes only what it holds exactly."""
         if isinstance(value, str | bytes | complex | np.complexfloating) or not hasattr(value, "__float__"):
             raise TypeError(f"expected a real number, but got {value!r}")
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise ValueError(f"an integer of {value.bit_length()} bits is past the range of every type")
         if self.dtype.kind not in "iu":
             with np.errstate(over="ignore"):
                 return self.dtype.type(float(value))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from emit import dtypes
+from emit.array import as_number
 from emit.kernels.attention_ampere import TILES, WARPS, ampere_attention
 from emit.kernels.attention_hopper import KEYS, Tiling, hopper_attention
 from emit.kernels.attention_order import balanced_order
@@ -54,7 +55,7 @@ def attention(
         raise TypeError(f"causal must be True or False, not {type(causal).__name__}; other masks are not supported")
     if scale is None:
         return dispatch(plan_attention, (q, k, v, out), (), {"causal": bool(causal)}, stream, backend, arch)
-    if not isinstance(scale, numbers.Real):
+    if not isinstance(scale := as_number(scale), numbers.Real):
         raise TypeError(f"scale must be a real number, not {type(scale).__name__}")
     if not abs(float(scale)) <= _HUGE:
         raise ValueError(f"scale must be finite in float32, but it is {scale}")

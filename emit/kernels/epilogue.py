@@ -94,6 +94,8 @@ class Epilogue:
     def apply(self, sums: Tensor, dtype: Any) -> Tensor:
         """The results for a fragment of sums, once the operands are fetched."""
         x = _widened(sums)
+        if sums.dtype == dtypes.int32 and dtype.itemsize == 8:  # such a result has room for what int32 would wrap
+            x = x.astype(dtypes.float64 if dtype == dtypes.float64 else dtypes.int64)
         for factor in (self.scale_a, self.scale_b, self.alpha):
             x = x if factor is None else x * _widened(factor)
         if self.c is not None:

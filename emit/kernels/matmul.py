@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from emit import dtypes
+from emit.array import as_number
 from emit.dtypes import DType
 from emit.kernels import hopper_plan, tuned
 from emit.kernels.epilogue import ACTIVATIONS, Epilogue, gelu_tanh_for_bfloat16
@@ -96,7 +97,7 @@ def _split(
     """Sort a call into arrays and run-time numbers. `options["kinds"]` says what each factor and argument was."""
     if not isinstance(arguments, tuple | list):
         raise TypeError(f"epilogue_args must be a tuple, such as (x,), not {type(arguments).__name__}")
-    values = [*factors, *arguments]
+    values = [*map(as_number, factors), *(x.item() if isinstance(x, np.generic) else x for x in arguments)]
     kinds = [_kind(value) for value in values]
     for name, value, kind in zip(_NUMBERS[:2], values, kinds, strict=False):
         if kind in ("array", None):
@@ -119,13 +120,9 @@ def _split(
 def _kind(value: Any) -> str | None:
     if value is None:
         return None
-    if isinstance(value, float | np.floating):
-        return "whole" if value.is_integer() and abs(value) < 2**31 else "real"
-    if isinstance(value, numbers.Integral):
-        return "whole" if abs(int(value)) < 2**31 else "real"
-    if isinstance(value, numbers.Complex):
-        return "complex" if value.imag else "real"
-    return "real" if isinstance(value, np.generic) and value.dtype in dtypes.FLOATS else "array"
+    if not isinstance(value, int | float | numbers.Complex):  # the plain types first, which are quicker to test
+        return "array"
+    return "complex" if value.imag else "whole" if abs(value) < 2**31 and value.real % 1 == 0 else "real"
 
 
 def _plan(
@@ -156,6 +153,8 @@ def _plan(
     for operand in (c, *epilogue_args):
         builder.allow_alias(operand, out)
 
+    fractional = "real" in kinds[:4] or any(x and x.dtype in dtypes.FLOATS for x in (scale_a, scale_b))
+
     def like_result(name: str, operand: View) -> View:
         if operand.dtype.kind == "c" and sum_type.kind != "c":
             raise TypeError(f"{name} is {operand.dtype}, but the product of {a.dtype} is real")
@@ -174,8 +173,11 @@ def _plan(
             )
         if kind is None or sum_type.kind == "c":
             return kind and tuple(Scalar(2 * position + part, np.finfo(sum_type).dtype) for part in (0, 1))
-        exact = kind == "whole" and dtype.kind in "iu"
-        return Scalar(2 * position, dtypes.float32 if sum_type.kind == "i" and not exact else sum_type)
+        if sum_type.kind != "i":
+            return Scalar(2 * position, sum_type)
+        # A whole factor could make the sums wrap before a fractional one has brought them back into range.
+        exact = kind == "whole" and dtype.kind in "iu" and (position > 3 or not fractional)
+        return Scalar(2 * position, np.dtype(f"{'i' if exact else 'f'}{max(dtype.itemsize, 4)}"))
 
     d = result[restore]
     if None in kinds[4:] or (epilogue_args and (function is None or isinstance(function, str))):

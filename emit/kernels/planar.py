@@ -6,6 +6,7 @@ import numbers
 from typing import Any
 
 from emit import dtypes
+from emit.array import as_number
 from emit.kernels import hopper_planar
 from emit.kernels.derivation import usual_sum_type
 from emit.kernels.epilogue import Epilogue
@@ -73,6 +74,7 @@ def plan_planar_complex_gemm(
 def _split(
     a: Any, b: Any, c: Any, conjugate_a: Any, conjugate_b: Any, alpha: Any, beta: Any, out: Any, *choices: Any
 ) -> tuple[list[Any], list[Any], dict[str, Any]]:
+    alpha, beta = as_number(alpha), as_number(beta)
     for name, factor in (("alpha", alpha), ("beta", beta)):
         if not isinstance(factor, numbers.Complex):
             raise TypeError(f"{name} must be a real or complex number, not {factor!r}")

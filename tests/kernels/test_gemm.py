@@ -121,6 +121,35 @@ def test_integer_sums_stay_exact_past_float32(dtype, backend):
     np.testing.assert_array_equal(d, (3 * a.astype(np.int64) @ b - 2 * c).astype(np.int32), strict=True)
 
 
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_integer_sums_do_not_wrap_on_their_way_to_a_result_that_fits(arch, backend):
+    a, b = (rng.integers(-128, 128, shape).astype(emit.int8) for shape in ((20, 32), (32, 24)))
+    product, options = a.astype(np.int64) @ b, {"arch": arch, "backend": backend}
+    c = np.full(24, 2**31 - 1, np.int32)
+    d = emit.gemm(a, b, c, alpha=2**30 + 1, beta=3, out_dtype="int64", **options)
+    np.testing.assert_array_equal(d, product * (2**30 + 1) + 3 * (2**31 - 1))
+    np.testing.assert_array_equal(emit.gemm(a, b, alpha=0.1, out_dtype="float64", **options), product * 0.1)
+    d = emit.gemm(a, b, scale_a=2**20, scale_b=np.full(24, 2.0**-20, np.float32), **options)
+    np.testing.assert_array_equal(d, product)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("two", [np.float16(2), emit.bfloat16.type(2), np.uint8(2), np.array(2.0), 2 + 0j], ids=repr)
+def test_a_factor_is_any_kind_of_number(two, backend):
+    a, c = small(16, 16), small(16, 16)
+    np.testing.assert_array_equal(emit.gemm(a, a, c, alpha=two, beta=two, backend=backend), 2 * (wide(a) @ a + c))
+    real, _ = emit.planar_complex_gemm((a, 0 * a), (a, 0 * a), alpha=two, backend=backend)
+    np.testing.assert_array_equal(real, 2 * wide(a) @ a)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_sliding_windows_have_two_unit_strides(arch, backend):
+    a, b, c = (np.lib.stride_tricks.sliding_window_view(small(31), 16) for _ in range(3))
+    np.testing.assert_array_equal(emit.gemm(a, b, c, arch=arch, backend=backend), wide(a) @ b + c)
+    with pytest.raises(ValueError, match="its elements overlap one another"):
+        emit.gemm(a, b, out=np.lib.stride_tricks.as_strided(small(31), (16, 16), (2, 2)), arch=arch, backend=backend)
+
+
 def test_scales_of_mixed_8_bit_floats(backend):
     a, b = small(48, 300, dtype=emit.float8_e4m3fn), small(300, 48, dtype=emit.float8_e5m2)
     rows, columns = (2.0 ** rng.integers(-2, 3, 48).astype(np.float32) for _ in range(2))
@@ -152,6 +181,7 @@ A, B = np.ones((4, 8), np.float16), np.ones((8, 6), np.float16)
         ({"out": np.ones((6, 4), np.float16)}, ValueError, r"out has shape \(6, 4\)"),
         ({"out": np.ones((4, 6), np.float16), "out_dtype": "float32"}, TypeError, "out is float16"),
         ({"alpha": "2"}, TypeError, "alpha must be a number"),
+        ({"alpha": 10**400}, ValueError, "past the range of every type"),
         ({"alpha": 1j}, TypeError, "alpha is complex"),
         ({"epilogue": "swish"}, ValueError, "one of relu, gelu, gelu_tanh, silu"),
         ({"epilogue": lambda x: None}, TypeError, "must return a value"),
