@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn, overload
 
-from emit import array
+from emit import array, dtypes
 from emit.keys import fingerprint
 from emit.launch import dispatch, plan_for
 from emit.plan import Builder, Launch
@@ -80,7 +80,7 @@ class Kernel:
         def take(name: str, value: Any, positional: bool) -> Any:
             if positional and is_number(value):
                 scalars.append(value)
-                return Scalar, number_type(value)
+                return Scalar, type(value)
             if found := array.split_layout(value):
                 arrays.append(found[0])
                 return View, *found[1:]
@@ -120,10 +120,11 @@ class Kernel:
 def _one_launch(builder: Builder, *views: View, kernel: Kernel, call: Any, array_names: Any) -> None:
     args, constants, (grid, block, cluster) = call
     unused, slots = iter(views), itertools.count()
+    doubles = any(view.dtype == dtypes.float64 for view in views)  # float32 would silently cost them 29 bits
 
     def put(name: str, value: Any, positional: bool) -> Any:
         if positional and is_number(value):
-            return Scalar(next(slots), number_type(value))
+            return Scalar(next(slots), dtypes.float64 if doubles and type(value) is float else number_type(value))
         if found := array.split_layout(value):
             return next(unused) if found[1] is None else next(unused).with_layout(*found[1:])
         return value

@@ -74,9 +74,10 @@ def test_numbers_arrive_whole(value, backend):
 
 @pytest.mark.parametrize(("value", "expected"), [(0.1, np.float32(0.1)), (1e300, np.inf)])
 def test_a_python_float_is_float32(value, expected, backend):
-    out = np.zeros(1, np.float64)
+    out = np.zeros(1, np.float32)
     put.launch(value, out, grid=1, block=1, backend=backend)
     assert out[0] == expected
+    assert "double" not in put.compile(value, out, block=1).source
 
 
 VIEWS = {
@@ -300,3 +301,13 @@ def test_a_compiled_kernel_shows_everything():
     assert f"Used {compiled.resources.registers} registers" in compiled.log
     assert compiled.resources[1:] == (0, 0, 0, 8, 1.0)
     assert "test_kernel.py" in str(compiled.report())
+
+
+def test_a_float_keeps_its_precision_beside_float64_arrays(backend):
+    @emit.kernel
+    def scale(x, factors):
+        x[0] *= factors[0]
+
+    for factor, wanted in ((np.float32(0.1), float(np.float32(0.1))), (0.1, 0.1)):
+        scale.launch(x := np.ones(1), (factor,), grid=1, block=1, backend=backend)
+        assert x[0] == wanted
