@@ -145,6 +145,8 @@ from emit.lang import (
 )
 from emit.launch import simulated_gpu
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BlockSwizzle",
     "CompileError",

@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import re
 import sys
 import tokenize
 import warnings
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ import emit
 from emit import doctor, dtypes
 from emit.export import replacing
 from emit.memory import NDArray
+from emit.specialise import WIDE
 from emit.view import View
 
 
@@ -46,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m emit", description="Run, print and time CUDA kernels.")
+    parser.add_argument("--version", action="version", version=f"pycute-emit {emit.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument("--out-dtype", metavar="TYPE", help="the result's type")
@@ -55,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
 
     gemm = commands.add_parser("gemm", parents=[shared], help="multiply two .npy files")
     gemm.set_defaults(run=_gemm)
+    gemm._negative_number_matcher = re.compile(r"-\.?\d")  # Before Python 3.14, -1e-3 is taken for a flag.
     gemm.add_argument("a", metavar="A.npy")
     gemm.add_argument("b", metavar="B.npy")
     gemm.add_argument("-o", "--output", metavar="C.npy", required=True, help="where alpha * A @ B + beta * ADD goes")
@@ -91,7 +96,8 @@ def _gemm(options: argparse.Namespace) -> None:
     with replacing(options.output) as file:
         result = emit.gemm(a, b, c, alpha=options.alpha, beta=options.beta, backend=options.backend, **_shared(options))
         # The format has no names for bfloat16 and the 8-bit floats, so it holds them as raw bytes.
-        np.save(file, result if result.dtype.isbuiltin == 1 else result.view(f"V{result.itemsize}"))
+        stored = result if result.dtype.isbuiltin == 1 else result.view(f"V{result.itemsize}")
+        np.lib.format.write_array(SimpleNamespace(write=file.write), stored)  # numpy would seek in a file, or a pipe
 
 
 def _source(options: argparse.Namespace) -> None:
@@ -100,6 +106,8 @@ def _source(options: argparse.Namespace) -> None:
     if len(words) not in (1, 3) or not all(word.isdecimal() and int(word) for word in words):
         raise ValueError(f"sizes must be three positive integers, as in 480x280x224, but got {text!r}")
     m, n, k = map(int, words * (3 // len(words)))
+    if max(m * k, k * n, m * n) > WIDE:
+        raise ValueError(f"a matrix of {text} is past the limit of 2^48 elements")
     dtype = dtypes.as_dtype(options.dtype)
     a, b = (
         View(0, dtype, (rows, columns), (columns, 1) if major == "row" else (1, rows))
@@ -122,7 +130,7 @@ def _shared(options: argparse.Namespace) -> dict[str, Any]:
 def _read(path: str, dtype: dtypes.DType | None) -> NDArray:
     with open(path, "rb") as file:
         try:
-            array = np.lib.format.read_array(file, allow_pickle=False)
+            array = np.lib.format.read_array(SimpleNamespace(read=file.read), allow_pickle=False)
         except (ValueError, TypeError, SyntaxError, OverflowError, MemoryError, tokenize.TokenError) as error:
             raise ValueError(f"{path} is not a readable .npy file: {str(error).splitlines()[0]}") from None
     if array.dtype.kind == "V" and array.dtype.names is None:

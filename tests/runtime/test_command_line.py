@@ -1,3 +1,4 @@
+import io
 import os
 import subprocess
 import sys
@@ -101,3 +102,18 @@ def test_another_pycute_is_named_as_the_cause(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(Path(emit.__file__).parents[1])}
     done = subprocess.run([sys.executable, "-m", "emit", "doctor"], env=environment, capture_output=True, text=True)
     assert done.returncode == 1 and "nvidia-cutlass" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_gemm_reads_and_writes_pipes():
+    command = [sys.executable, "-m", "emit", "gemm", "/dev/stdin", "B.npy", "-o", "/dev/stdout", "--backend", "sim"]
+    environment = {**os.environ, "PYTHONPATH": str(Path(emit.__file__).parents[1])}
+    done = subprocess.run(command, input=Path("A.npy").read_bytes(), capture_output=True, check=True, env=environment)
+    assert np.array_equal(np.load(io.BytesIO(done.stdout)), A @ B)
+
+
+def test_numbers_as_people_type_them(capsys):
+    assert gemm("--alpha", "-5e-1") == 0
+    assert np.array_equal(np.load("C.npy"), -0.5 * (A @ B))
+    assert gemm("--alpha", "9" * 400) == 1
+    assert main(["source", "9" * 20]) == 1
+    assert capsys.readouterr().err.count("emit: error: ") == 2
