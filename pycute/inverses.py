@@ -9,6 +9,7 @@ from pycute.compose import Refusal, compose
 from pycute.coordinates import merged
 from pycute.errors import LayoutError
 from pycute.expr import bounds, divisor_of
+from pycute.fitting import MAX_STEPS, layout_through
 from pycute.int_tuple import Shaped, is_int, leaves
 from pycute.layout import Layout, LayoutBase, compact_strides, from_modes, has_basis, not_a_layout
 from pycute.proofs import HOW_TO_DECLARE, Facts, quotient, same
@@ -147,20 +148,48 @@ def left_inverse(layout: Any) -> Any:
         return from_modes([(size, -stride) for size, stride in mirrored._modes])
     if not layout._static:
         return _symbolic_left_inverse(layout, moving)
+    inverse = _nested_left_inverse(layout, moving)
+    return _fitted_left_inverse(layout, moving) if inverse is None else inverse
+
+
+def _nested_left_inverse(layout: Layout, moving: list[Leaf]) -> Layout | None:
+    """C++'s recipe, where it is right: if each stride divides the next, an offset's digits are its coordinate."""
     modes = []
     below, size_below, step_below = 1, 1, 0
     overlaps = False
     for stride, size, step in moving:
         if stride < 0 or stride % below:
-            why = "Divisibility: its strides, in rising order, must have one sign and each divide the next."
-            raise _refusal("left_inverse", layout, why)
+            return None
         overlaps = overlaps or stride // below < size_below
         modes.append((stride // below, step_below))
         below, size_below, step_below = stride, size, step
     inverse = from_modes(merged([*modes, (size_below, step_below)]), True)
-    if overlaps:
-        _check_left_inverse(layout, inverse)
-    return inverse
+    if not overlaps:
+        return inverse
+    # Overlapping leaves carry into one another, so the law is checked at every offset.
+    table = _searched(layout, moving, MAX_SEARCH)[0].offsets()
+    return inverse if (layout(inverse(table)) == table).all() else None
+
+
+def _searched(layout: Layout, moving: list[Leaf], limit: int) -> tuple[Layout, Layout]:
+    """The offsets and the indices at which a left inverse has to be right."""
+    offsets = from_modes([(size, stride) for stride, size, _ in moving])
+    if offsets.size() > limit:
+        why = f"Its leaves do not nest, and the limit of a search is {limit} elements."
+        raise _refusal("left_inverse", layout, why)
+    return offsets, from_modes([(size, step) for _, size, step in moving])
+
+
+def _fitted_left_inverse(layout: Layout, moving: list[Leaf]) -> Layout:
+    offsets, indices = (x.offsets().tolist() for x in _searched(layout, moving, MAX_STEPS))
+    try:
+        modes = layout_through(dict(sorted(zip(offsets, indices, strict=True), reverse=True)))
+    except Refusal as refusal:
+        raise _refusal("left_inverse", layout, f"Its leaves do not nest. {refusal}") from None
+    if modes is None:
+        why = "Its leaves do not nest, and no layout takes each offset back to the first index that gives it."
+        raise _refusal("left_inverse", layout, why)
+    return from_modes(merged(modes), True)
 
 
 def _symbolic_left_inverse(layout: Layout, pending: list[Leaf]) -> Layout:
@@ -177,19 +206,6 @@ def _symbolic_left_inverse(layout: Layout, pending: list[Leaf]) -> Layout:
         modes.append((radix, step_below))
         below, size_below, step_below = stride, size, step
     return from_modes(merged([*modes, (size_below, step_below)]))
-
-
-def _check_left_inverse(layout: Layout, inverse: Layout) -> None:
-    """Overlapping leaves carry into one another, so the law is checked at every offset."""
-    moving = from_modes([mode for mode in layout._modes if mode[1]])
-    if moving.size() > MAX_SEARCH:
-        raise _refusal("left_inverse", layout, f"Its leaves overlap, and the limit of a search is {MAX_SEARCH}.")
-    table = moving.offsets()
-    wrong = layout(inverse(table)) != table
-    if wrong.any():
-        x = int(table[wrong.argmax()])
-        why = f"Overlap: the inverse would be R = {inverse}, but A(R({x})) = {layout(inverse(x))}."
-        raise _refusal("left_inverse", layout, why)
 
 
 def nullspace(layout: Layout) -> Layout:

@@ -1,6 +1,7 @@
 """Results printed by the C++ headers: see tests/data/README.md. Rows about atoms are in the atoms' own tests."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -82,7 +83,11 @@ ANSWERS = {
 def test_what_cpp_gets_wrong(op, rows):
     for row in rows:
         args = decoded(row["args"])
-        if op in ANSWERS:
+        if op == "left_inverse":
+            with suppress(LayoutError):  # Overlapping leaves may have an inverse, but not C++'s.
+                inverse = pycute.left_inverse(*args)
+                assert all(args[0](inverse(x)) == x for x in image(args[0])), args
+        elif op in ANSWERS:
             assert ANSWERS[op](getattr(pycute, op)(*args), *args), args
         else:
             with pytest.raises(LayoutError):

@@ -8,7 +8,7 @@ import math
 import os
 import random
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 from hypothesis import given, settings
@@ -136,6 +136,28 @@ def check_left_inverse(a):
         assert back == list(range(len(offsets)))
     assert list(map(function(a), back)) == offsets
     return ANSWERED
+
+
+@pytest.mark.parametrize("negative", [1, -1])
+def test_left_inverse_is_found_whenever_a_small_one_exists(negative):
+    candidates = [
+        function(Layout((s, t, 1), strides))
+        for s, t in product((2, 3), repeat=2)
+        for strides in product(range(-3, 4), repeat=3)
+    ]
+    searched = 0
+    for s, d, e in product((2, 3), range(2, 8), range(1, 8)):
+        a = Layout((s, 2), (d, negative * e))
+        offsets = list(enumerate(table(a)))
+        if any(all(r(x) == i for i, x in offsets) for r in candidates):
+            assert check_left_inverse(a) == ANSWERED
+            searched += not nests(a)
+    assert searched > 10
+
+
+def test_the_search_for_a_left_inverse_has_limits():
+    with pytest.raises(LayoutError, match="limit of a search is 262144 elements"):
+        pycute.left_inverse(Layout((2**10, 2**10), (3, 2**12)))
 
 
 def check_logical_divide(a, b):
