@@ -117,7 +117,8 @@ if TYPE_CHECKING:
     from pycute.compact import make_fragment_like, make_identity_layout, make_layout_like, make_ordered_layout
     from pycute.coordinates import crd2crd, crd2idx, idx2crd
     from pycute.explanation import explain
-    from pycute.host import copy, gemm, recast
+    from pycute.host import copy as copy
+    from pycute.host import gemm, recast
     from pycute.int_tuple import (
         Shape,
         Stride,
@@ -195,9 +196,10 @@ else:
         raise AttributeError(f"module 'pycute' has no attribute {name!r}")
 
     def __dir__():
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *__all__, "copy"})
 
 
+# `copy` is public too, but `from pycute import *` must not hide the standard module of that name.
 __all__ = [
     "Access",
     "ComposedLayout",
@@ -230,7 +232,6 @@ __all__ = [
     "complement",
     "composition",
     "congruent",
-    "copy",
     "copy_atom",
     "cosize",
     "crd2crd",

@@ -179,7 +179,7 @@ def _banks(args: argparse.Namespace) -> None:
 def _repl() -> None:
     import code
 
-    names = {"pycute": pycute, **{name: getattr(pycute, name) for name in pycute.__all__}}
+    names = {"pycute": pycute, **{name: getattr(pycute, name) for name in (*pycute.__all__, "copy")}}
     with suppress(ImportError):  # Windows has no readline.
         import readline
         import rlcompleter
@@ -196,6 +196,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words:
         _repl()
         return 0
+    if words[0] == "help":
+        words = [*words[1:2], "--help"]
     # A lone word is more likely a misspelt command than a symbol.
     if words[0] not in (*_EXAMPLES, "-h", "--help") and not (words[0].isalpha() and words[0].islower()):
         words.insert(0, "eval")

@@ -28,6 +28,8 @@ from pycute.typing import IntTuple, Mode, Tiler
 
 def by_mode(operation: Callable[[Any, Any], Layout], layout: Layout, tiler: Sequence[Any]) -> list[Layout]:
     """Apply an operation to each leading mode of a layout, with the matching entry of a tuple."""
+    if tuple in map(type, tiler):
+        checked(tiler, lambda entry: entry)  # a tiler may nest more deeply than the layout, and the result with it
     if len(tiler) > len(layout):
         raise LayoutError(f"{text(tuple(tiler))} has {len(tiler)} modes, but {layout} has only {len(layout)}")
     try:
@@ -100,7 +102,9 @@ def composition(a: Swizzle, b: LayoutBase) -> ComposedLayout: ...
 @overload
 def composition(a: LayoutLike, b: Tiler) -> LayoutLike: ...
 def composition(a: Any, b: Tiler) -> Any:
-    """`a` after `b`. A tuple applies mode by mode and drops the modes beyond it; an integer `n` means `n:1`.
+    """The layout that applies `b` and then `a`.
+
+    A tuple `b` applies mode by mode and drops the modes beyond it; an integer `n` means `n:1`.
 
     Law: b's shape is compatible with the result's, and result(i) == a(b(i)) for every i below size(b).
 

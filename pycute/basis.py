@@ -36,7 +36,7 @@ def _arithmetic(x: Any) -> Any:
 
 
 class ScaledBasis:
-    """`scale` steps along the mode of a coordinate that `path` leads to, outermost index first."""
+    """A stride that moves a coordinate: `scale` steps along the mode that `path` leads to, outermost first."""
 
     __slots__ = ("_path", "_scale")
     __array_ufunc__ = None
@@ -83,6 +83,9 @@ class ScaledBasis:
 
     def __hash__(self) -> int:
         return hash((self._scale, self._path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ScaledBasis, (self._scale, self._path)
 
     def _scale_text(self) -> str:
         text = str(self._scale)

@@ -9,6 +9,7 @@ from pycute.basis import ScaledBasis
 from pycute.errors import LayoutError
 from pycute.expr import Expr
 from pycute.int_tuple import (
+    NESTED,
     Shaped,
     as_index,
     as_int_tuple,
@@ -67,7 +68,7 @@ def digits(index: Any, sizes: Sequence[Any]) -> list[Any]:
 def offset_at(coord: Coord, shape: IntTuple, stride: IntTuple) -> Any:
     """The offset of `coord` in a checked shape and stride. A kept mode counts as 0."""
     total: Any = 0
-    if isinstance(coord, tuple | list):
+    if isinstance(coord, NESTED):
         if len(coord) != len(wrap(shape)):
             raise LayoutError(f"the coordinate {text(tuple(coord))} does not fit the shape {text(shape)}")
         for c, s, d in zip(coord, wrap(shape), wrap(stride), strict=True):
@@ -112,7 +113,7 @@ def idx2crd(idx: Coord, shape: IntTuple, stride: IntTuple = None) -> IntTuple:
     """
     strided = stride is not None or isinstance(shape, Shaped)
     shape, stride = _shape_and_stride(shape, stride)
-    if isinstance(idx, tuple):
+    if isinstance(idx, NESTED):
         modes = zip(paired(idx, shape), stride, strict=True)
         return tuple(idx2crd(i, s, d if strided else None) for (i, s), d in modes)
     idx = as_index(idx)
@@ -123,14 +124,14 @@ def idx2crd(idx: Coord, shape: IntTuple, stride: IntTuple = None) -> IntTuple:
 
 
 def crd2crd(crd: Coord, dst_shape: IntTuple, src_shape: IntTuple = None) -> IntTuple:
-    """The same element's coordinate, nested like `dst_shape`. Joining modes needs `src_shape`.
+    """Convert a coordinate to one that is nested like `dst_shape`. Joining modes needs `src_shape`.
 
     >>> crd2crd((1, 5), (4, (2, 4))), crd2crd((1, (1, 2)), (4, 8), (4, (2, 4)))
     ((1, (1, 2)), (1, 5))
     """
-    if not isinstance(crd, tuple):
+    if not isinstance(crd, NESTED):
         return idx2crd(crd, dst_shape)
-    if isinstance(dst_shape, tuple):
+    if isinstance(dst_shape, NESTED):
         sources = [None] * len(crd) if src_shape is None else [s for _, s in paired(crd, src_shape)]
         return tuple(crd2crd(c, d, s) for (c, d), s in zip(paired(crd, dst_shape), sources, strict=True))
     if src_shape is None:

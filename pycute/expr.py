@@ -19,6 +19,9 @@ from math import gcd, inf
 from typing import Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
+from pycute.errors import LayoutError
+from pycute.sympy_like import SympyLike
+
 Int: TypeAlias = "int | Expr"
 Bound: TypeAlias = "int | float"  # a float only when infinite
 Monomial: TypeAlias = "tuple[Expr, ...]"
@@ -29,7 +32,7 @@ _serials = itertools.count()
 _Result = TypeVar("_Result")
 
 
-class Expr:
+class Expr(SympyLike):
     """A run-time integer in `lo..hi` (inclusive) that is a multiple of `divisor`."""
 
     __slots__ = ("__weakref__", "divisor", "hi", "lo", "order", "variables")
@@ -84,15 +87,6 @@ class Expr:
 
         return from_sympy, (self._sympy_(),)
 
-    def subs(self, *args: Any, **options: Any) -> Any:
-        """`sympy.sympify(self).subs(...)`."""
-        return self._sympy_().subs(*args, **options)
-
-    @property
-    def free_symbols(self) -> set[Any]:
-        """The sympy symbols in this value."""
-        return {variable._sympy_() for variable in self.variables}
-
     def __repr__(self) -> str:
         parts = []
         for monomial, factor in self.terms:
@@ -106,10 +100,15 @@ class Expr:
         text = " ".join(parts)
         return text[2:] if text[0] == "+" else "-" + text[2:]
 
-    def _sympy_(self) -> Any:
-        from pycute.symbolic import to_sympy
+    def _is_sympys(self) -> bool:
+        """Whether it holds only a user's symbols, which `/` divides as sympy does. In a kernel, `/` is an error."""
+        return all(variable.origin is not None for variable in self.variables)
 
-        return to_sympy(self)
+    def __truediv__(self, other: Any) -> Any:
+        return self._sympy_() / other if self._is_sympys() else NotImplemented
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / self._sympy_() if self._is_sympys() else NotImplemented
 
     def __add__(self, other: Any) -> Int:
         return _apply(_add, self, other)
@@ -419,7 +418,10 @@ def _apply(rule: Callable[[Int, Int], _Result], a: Any, b: Any) -> _Result:
             return NotImplemented  # type: ignore[no-any-return]
         from pycute.symbolic import from_sympy
 
-        a, b = (x if isinstance(x, Expr) else from_sympy(x) for x in (a, b))
+        try:
+            a, b = (x if isinstance(x, Expr) else from_sympy(x) for x in (a, b))
+        except LayoutError:  # not an integer, so sympy's reflected operator takes over
+            return NotImplemented  # type: ignore[no-any-return]
     return rule(a, b)
 
 

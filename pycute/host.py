@@ -10,9 +10,9 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import DTypeLike, NDArray
 
 from pycute.casting import recast_layout
-from pycute.errors import LayoutError, LayoutTypeError
+from pycute.errors import LayoutError, LayoutTypeError, described
 from pycute.int_tuple import product_each, text
-from pycute.layout import Layout
+from pycute.layout import Layout, LayoutBase
 from pycute.properties import is_injective
 from pycute.tensor import Tensor
 
@@ -26,13 +26,15 @@ def _on_device(data: Any) -> bool:
 
 
 def viewed(data: Any, layout: Any) -> Tensor:
+    if isinstance(data, LayoutBase):
+        raise LayoutTypeError(f"make_tensor needs an array, but got the layout {data}; try numpy.zeros(cosize(...))")
     if _on_device(data):
         if layout is None:
             raise LayoutError(f"make_tensor needs a layout for the {type(data).__name__}, which is on a device")
         return Tensor(data, layout)
     array = np.asarray(data)
     if array.dtype.kind in "SUO" and not isinstance(data, np.ndarray | list):
-        raise LayoutTypeError(f"make_tensor needs an array, but got the {type(data).__name__} {data!r}")
+        raise LayoutTypeError(f"make_tensor needs an array, but got {described(data)}")
     if layout is None:
         return _as_it_lies(array)
     if array.ndim != 1:
@@ -82,12 +84,12 @@ def assign(tensor: Tensor, value: Any) -> None:
 
 def _tensor(x: Any) -> Tensor:
     if not isinstance(x, Tensor | np.ndarray):
-        raise LayoutTypeError(f"a tensor or a numpy array is needed, but got the {type(x).__name__} {x!r}")
+        raise LayoutTypeError(f"a tensor or a numpy array is needed, but got {described(x)}")
     return x if isinstance(x, Tensor) else _as_it_lies(x)
 
 
 def copy(src: Tensor | NDArray[Any], dst: Tensor | NDArray[Any]) -> None:
-    """`dst[i] = src[i]` for every index. All of `src` is read first, so the two may overlap.
+    """Copy one tensor to another, index by index. All of `src` is read first, so the two may overlap.
 
     >>> from pycute import make_tensor
     >>> out = np.zeros(6, int)
@@ -109,7 +111,7 @@ _CONTRACTIONS = {
 
 
 def gemm(a: Tensor | NDArray[Any], b: Tensor | NDArray[Any], c: Tensor | NDArray[Any]) -> None:
-    """`c[m, n] += a[m, k] * b[n, k]`, summed in c's type. As in CuTe, B is (N, K).
+    """Multiply and accumulate: `c[m, n] += a[m, k] * b[n, k]`, summed in c's type. As in CuTe, B is (N, K).
 
     Each operand may have a leading batch mode V, and K may be absent.
 
@@ -138,7 +140,7 @@ def gemm(a: Tensor | NDArray[Any], b: Tensor | NDArray[Any], c: Tensor | NDArray
 
 
 def recast(tensor: Tensor, dtype: DTypeLike) -> Tensor:
-    """The same bytes as elements of another type.
+    """View a tensor's bytes as elements of another type.
 
     >>> from pycute import make_tensor
     >>> recast(make_tensor(np.zeros((4, 8), np.float16)), np.uint32)

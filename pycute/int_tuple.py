@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 from pycute import expr
 from pycute.basis import ScaledBasis
 from pycute.errors import LayoutError, LayoutTypeError
+from pycute.notebook import Pictured
 from pycute.nvidia_names import forwarder
 from pycute.proofs import HOW_TO_DECLARE, ceil_quotient, quotient, same
-from pycute.typing import Coord, Integer, IntTuple, as_integer, is_sympy
+from pycute.typing import Coord, Integer, IntTuple, as_constant, as_integer, is_sympy
 
 MAX_DEPTH = 32
 MAX_LEAVES = 1024
+NESTED = (tuple, list)  # a list is read as a tuple, and never returned
 
 
-class Shaped:
+class Shaped(Pictured):
     """A layout or a tensor: functions of tuples see its shape, and rearrange its modes."""
 
     __slots__ = ()
@@ -38,6 +40,7 @@ def rearranged(x: Any, change: Callable[[IntTuple], IntTuple]) -> Any:
 
 
 def is_tuple(x: object) -> bool:
+    """Whether `x` is a tuple of modes, and not one leaf."""
     return isinstance(x, tuple)
 
 
@@ -48,17 +51,21 @@ def is_int(x: object) -> bool:
 
 def text(x: Any) -> str:
     """As CuTe prints it: `(4,(2,3))`."""
-    if isinstance(x, tuple):
+    if isinstance(x, NESTED):
         return f"({','.join(map(text, x))})"
     return "_" if x is None else str(x)
 
 
+def _too_deep() -> LayoutError:
+    return LayoutError(f"a tuple is nested more deeply than the limit of {MAX_DEPTH}")
+
+
 def checked(x: Any, leaf: Callable[[Any], Any], depth: int = 0) -> IntTuple:
     """`x` with tuples for lists and `leaf` applied to each leaf, within the limits."""
-    if not isinstance(x, tuple | list):
+    if not isinstance(x, NESTED):
         return leaf(x)
     if depth >= MAX_DEPTH:
-        raise LayoutError(f"a tuple is nested more deeply than the limit of {MAX_DEPTH}")
+        raise _too_deep()
     modes = []
     count = 0
     for mode in x:
@@ -105,16 +112,18 @@ def shape_of(x: Any) -> IntTuple:
 
 def wrap(x: IntTuple) -> tuple[Any, ...]:
     """The modes of `x`: a bare leaf is one mode."""
-    return x if isinstance(x, tuple) else (x,)
+    return tuple(x) if isinstance(x, NESTED) else (x,)
 
 
-def leaves(x: IntTuple) -> tuple[Any, ...]:
-    if not isinstance(x, tuple):
+def leaves(x: IntTuple, depth: int = 0) -> tuple[Any, ...]:
+    if not isinstance(x, NESTED):
         return (x,)
+    if depth > MAX_DEPTH + 2:  # the algebra pairs up trees that are at the limit
+        raise _too_deep()
     found: list[Any] = []
     for mode in x:
-        if isinstance(mode, tuple):
-            found += leaves(mode)
+        if isinstance(mode, NESTED):
+            found += leaves(mode, depth + 1)
         else:
             found.append(mode)
     return tuple(found)
@@ -144,19 +153,19 @@ def unflatten(values: Iterable[Any], profile: IntTuple) -> IntTuple:
 
 
 def _nest(values: Iterator[Any], profile: IntTuple) -> IntTuple:
-    return tuple([_nest(values, mode) for mode in profile]) if isinstance(profile, tuple) else next(values)
+    return tuple([_nest(values, mode) for mode in profile]) if isinstance(profile, NESTED) else next(values)
 
 
 def paired(a: IntTuple, b: IntTuple) -> Iterable[tuple[Any, Any]]:
     """The modes of two tuples side by side."""
-    if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
+    if not (isinstance(a, NESTED) and isinstance(b, NESTED) and len(a) == len(b)):
         raise LayoutError(f"{text(a)} and {text(b)} do not have matching modes")
     return zip(a, b, strict=True)
 
 
 def _mode(x: Any, path: tuple[int, ...]) -> Any:
     x = shape_of(x)
-    for i in path:
+    for i in (as_constant(i, "a mode") for i in path):
         if not -len(wrap(x)) <= i < len(wrap(x)):
             raise LayoutError(f"{text(x)} has no mode {i}")
         x = wrap(x)[i]
@@ -167,10 +176,10 @@ def product(x: IntTuple) -> Any:
     """The product of all the leaves."""
     if type(x) is int:
         return x
-    if not isinstance(x, tuple | list):
+    if not isinstance(x, NESTED):
         return x.size() if isinstance(x, Shaped) else as_integer(x, "a size")  # type: ignore[attr-defined]
     total = 1
-    for mode in x:
+    for mode in leaves(x):
         total *= mode if type(mode) is int else product(mode)
     return total
 
@@ -197,7 +206,7 @@ def rank(x: Any, *mode: int) -> int:
 def depth(x: Any, *mode: int) -> int:
     """How deeply the modes nest: 0 for a bare integer."""
     x = _mode(x, mode)
-    return 1 + max(map(depth, x), default=0) if isinstance(x, tuple) else 0
+    return 1 + max(map(depth, x), default=0) if isinstance(x, NESTED) else 0
 
 
 def congruent(a: Any, b: Any) -> bool:
@@ -208,7 +217,9 @@ def congruent(a: Any, b: Any) -> bool:
 def weakly_congruent(a: Any, b: Any) -> bool:
     """Whether `b` nests as `a` does, and perhaps further."""
     a, b = shape_of(a), shape_of(b)
-    return not isinstance(a, tuple) or (isinstance(b, tuple) and len(a) == len(b) and all(map(weakly_congruent, a, b)))
+    return not isinstance(a, NESTED) or (
+        isinstance(b, NESTED) and len(a) == len(b) and all(map(weakly_congruent, a, b))
+    )
 
 
 def compatible(a: Any, b: Any) -> bool:
@@ -218,8 +229,8 @@ def compatible(a: Any, b: Any) -> bool:
     (True, False)
     """
     a, b = shape_of(a), shape_of(b)
-    if isinstance(a, tuple):
-        return isinstance(b, tuple) and len(a) == len(b) and all(map(compatible, a, b))
+    if isinstance(a, NESTED):
+        return isinstance(b, NESTED) and len(a) == len(b) and all(map(compatible, a, b))
     return same(product(a), product(b))
 
 
@@ -238,14 +249,14 @@ def tuple_max(x: IntTuple) -> Any:
 
 def inner_product(a: IntTuple, b: IntTuple) -> Any:
     """The sum of the products of matching leaves."""
-    if isinstance(a, tuple) or isinstance(b, tuple):
+    if isinstance(a, NESTED) or isinstance(b, NESTED):
         return sum(inner_product(x, y) for x, y in paired(a, b))
     return a * b
 
 
 def elem_scale(a: IntTuple, b: IntTuple) -> IntTuple:
     """Each leaf of `a` times the size of the matching mode of `b`."""
-    return tuple(elem_scale(x, y) for x, y in paired(a, b)) if isinstance(a, tuple) else a * product(b)
+    return tuple(elem_scale(x, y) for x, y in paired(a, b)) if isinstance(a, NESTED) else a * product(b)
 
 
 def prefix_product(a: IntTuple, init: IntTuple = 1) -> IntTuple:
@@ -254,7 +265,7 @@ def prefix_product(a: IntTuple, init: IntTuple = 1) -> IntTuple:
     >>> prefix_product((2, (3, 4)))
     (1, (2, 6))
     """
-    if isinstance(init, tuple):
+    if isinstance(init, NESTED):
         return tuple(prefix_product(x, start) for x, start in paired(a, init))
     starts = []
     for leaf in leaves(a):
@@ -264,13 +275,13 @@ def prefix_product(a: IntTuple, init: IntTuple = 1) -> IntTuple:
 
 
 def _divide(a: IntTuple, b: IntTuple, leaf: Callable[[Any, Any], Any]) -> IntTuple:
-    if not isinstance(a, tuple):
+    if not isinstance(a, NESTED):
         divisor = product(b)
         if expr.bounds(divisor)[1] < 1:
             raise LayoutError(f"cannot divide {a} by {text(b)}: the divisor must be at least 1")
         return leaf(product(a), divisor)
-    if isinstance(b, tuple):
-        return tuple(_divide(x, y, leaf) for x, y in paired(a, b + (1,) * (len(a) - len(b))))
+    if isinstance(b, NESTED):
+        return tuple(_divide(x, y, leaf) for x, y in paired(a, wrap(b) + (1,) * (len(a) - len(b))))
     modes = []
     for mode in a:
         modes.append(_divide(mode, b, leaf))
@@ -289,13 +300,13 @@ def ceil_div(a: IntTuple, b: IntTuple) -> IntTuple:
 
 def round_up(a: IntTuple, b: IntTuple) -> IntTuple:
     """The least multiple of `b` that is at least `a`, mode by mode."""
-    if isinstance(a, tuple):
+    if isinstance(a, NESTED):
         return tuple(round_up(x, y) for x, y in paired(a, wrap(b) + (1,) * (len(a) - rank(b))))
     return ceil_div(a, b) * product(b)
 
 
 def shape_div(a: IntTuple, b: IntTuple) -> IntTuple:
-    """`ceil_div`, where at each step one number must divide the other."""
+    """Divide a shape as `ceil_div` does, but refuse unless at each step one number divides the other."""
 
     def leaf(x: Any, y: Any) -> Any:
         exact = quotient(x, y)
@@ -313,10 +324,10 @@ def elem_less(a: IntTuple, b: IntTuple) -> Any:
     >>> elem_less((3, 7), (4, 8)), elem_less((3, 8), (4, 8))
     (True, False)
     """
-    if not isinstance(a, tuple) and not isinstance(b, tuple):
+    if not isinstance(a, NESTED) and not isinstance(b, NESTED):
         return as_index(a) < as_index(b)
     inside: Any = True
-    for x, y in paired(a, b[: len(a)] if isinstance(a, tuple) and isinstance(b, tuple) else b):
+    for x, y in paired(a, b[: len(a)] if isinstance(a, NESTED) and isinstance(b, NESTED) else b):
         inside = inside & elem_less(x, y)
     return inside
 
@@ -355,13 +366,13 @@ def slice_(coord: Coord, target: Any) -> Any:
 
 def dice(coord: Coord, target: Any) -> Any:
     """The modes of `target` that `slice_` leaves out."""
-    if not isinstance(coord, tuple) and not keeps(coord):
+    if not isinstance(coord, NESTED) and not keeps(coord):
         return target
     return rearranged(target, lambda modes: _chosen(coord, modes, False))
 
 
 def _chosen(coord: Coord, target: IntTuple, kept: bool) -> tuple[Any, ...]:
-    if isinstance(coord, tuple):
+    if isinstance(coord, NESTED):
         return tuple(mode for c, t in paired(coord, wrap(target)) for mode in _chosen(c, t, kept))
     return (target,) if keeps(coord) == kept else ()
 

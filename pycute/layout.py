@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from pycute.basis import ScaledBasis
 from pycute.coordinates import offset_at
-from pycute.errors import LayoutError, LayoutTypeError
+from pycute.errors import LayoutError, LayoutTypeError, described
 from pycute.expr import structure
 from pycute.int_tuple import (
     MAX_DEPTH,
@@ -65,10 +65,9 @@ class LayoutBase(Shaped):
         """The offset of each index in order, as a numpy array."""
         raise NotImplementedError
 
-    def _repr_svg_(self) -> Any:
-        from pycute.pictures import notebook_svg
-
-        return notebook_svg(self)
+    def subs(self, values: Mapping[Any, Any]) -> Self:
+        """The layout with these values in place of its symbols."""
+        raise NotImplementedError
 
 
 class Layout(LayoutBase):
@@ -195,6 +194,11 @@ class Layout(LayoutBase):
 
         return table_of(self)
 
+    def subs(self, values: Mapping[Any, Any]) -> Layout:
+        from pycute.symbolic import substituted
+
+        return Layout(*substituted((self._shape, self._stride), values))
+
     def _with_layout(self, change: Callable[[Any], Any]) -> Any:
         return change(self)
 
@@ -212,7 +216,9 @@ class Layout(LayoutBase):
     def _sympy_(self) -> Any:
         from sympy import sympify
 
-        return sympify((self._shape, self._stride))
+        from pycute.symbolic import to_sympy
+
+        return sympify((self._shape, checked(self._stride, to_sympy)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Layout, (self._shape, self._stride)
@@ -367,7 +373,7 @@ def lifted(operation: Callable[..., Layout], x: Any, *args: Any) -> Any:
 def not_a_layout(name: str, x: object) -> LayoutError:
     hint = "; pycute.parse reads one from text" if isinstance(x, str) else ""
     kind = "plain layout" if isinstance(x, Shaped) else "layout"
-    return LayoutTypeError(f"{name} needs a {kind}, but got the {type(x).__name__} {x!r}{hint}")
+    return LayoutTypeError(f"{name} needs a {kind}, but got {described(x)}{hint}")
 
 
 def make_layout(*args: Any) -> Layout:

@@ -67,5 +67,5 @@ def append(x: Any, mode: Any = None, *, rank: int | None = None) -> Any:
 
 
 def prepend(x: Any, mode: Any = None, *, rank: int | None = None) -> Any:
-    """Like `append`, at the front."""
+    """Add a mode at the front, or as many copies of it as make up `rank`. For a layout it is `1:0` by default."""
     return _extended(x, mode, rank, False)

@@ -16,7 +16,7 @@ from itertools import count
 from typing import Any
 
 from pycute.basis import ScaledBasis
-from pycute.errors import LayoutTypeError
+from pycute.errors import LayoutTypeError, described
 from pycute.expr import Expr
 from pycute.int_tuple import MAX_DEPTH, MAX_LEAVES, is_int
 from pycute.layout import Layout
@@ -61,7 +61,7 @@ def parse(text: str) -> Any:
     (128,dyn0):(8*dyn1,1)
     """
     if not isinstance(text, str):
-        raise LayoutTypeError(f"parse needs text, but got the {type(text).__name__} {text!r}")
+        raise LayoutTypeError(f"parse needs text, but got {described(text)}")
     reader = Reader(text)
     first = reader.tokens.peek()
     value = reader.chain()

@@ -16,6 +16,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from pycute import expr
+from pycute.sympy_like import SympyLike
 
 _interned: WeakValueDictionary[object, Predicate] = WeakValueDictionary()
 
@@ -24,7 +25,7 @@ class Undecided(TypeError):
     """Python needed a value that is known only at run time."""
 
 
-class Predicate:
+class Predicate(SympyLike):
     """A condition, combined with `&`, `|` and `~`. `bool()` answers if that is provable, and otherwise raises."""
 
     __slots__ = ("__weakref__", "args", "op", "variables")
@@ -69,6 +70,9 @@ class Predicate:
     def __invert__(self) -> Predicate:
         opposite = _OPPOSITE[self.op]
         return _make(opposite, tuple(~arg for arg in self.args) if opposite in ("and", "or") else self.args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _make, (self.op, self.args)
 
     def __repr__(self) -> str:
         if self.op in ("and", "or"):

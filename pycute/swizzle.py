@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pycute.errors import LayoutError
@@ -20,12 +20,12 @@ _EXACT_COSIZE_BITS = 24
 
 
 def shiftl(a: Any, s: int) -> Any:
-    """`a << s`, shifting the other way if `s` is negative."""
+    """Shift `a` left by `s` bits, or right if `s` is negative."""
     return a << s if s >= 0 else a >> -s
 
 
 def shiftr(a: Any, s: int) -> Any:
-    """`a >> s`, shifting the other way if `s` is negative."""
+    """Shift `a` right by `s` bits, or left if `s` is negative."""
     return shiftl(a, -s)
 
 
@@ -93,6 +93,14 @@ class Swizzle:
     def __hash__(self) -> int:
         return hash((self._bits, self._base, self._shift))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Swizzle, (self._bits, self._base, self._shift)
+
+    def _sympy_(self) -> Any:
+        from sympy import Function
+
+        return Function("Swizzle")(self._bits, self._base, self._shift)
+
     def __str__(self) -> str:
         return f"Sw<{self._bits},{self._base},{self._shift}>"
 
@@ -128,6 +136,10 @@ def _parts(x: Any) -> tuple[Any, ...]:
     if isinstance(x, ComposedLayout):
         return *_parts(x.swizzle), x.offset, x.layout
     return x.parts if isinstance(x, Chain) else (x,)
+
+
+def _from_parts(function: Any, offset: Any, *rest: Any) -> ComposedLayout:
+    return ComposedLayout(function, offset, _from_parts(*rest) if len(rest) > 1 else rest[0])
 
 
 def _key(x: Any) -> object:
@@ -217,6 +229,22 @@ class ComposedLayout(LayoutBase):
         from pycute.tables import table_of
 
         return self._swizzle(table_of(self._layout, self._offset))  # type: ignore[no-any-return]
+
+    def subs(self, values: Mapping[Any, Any]) -> ComposedLayout:
+        from pycute.symbolic import substituted
+
+        parts = list(_parts(self))
+        parts[::2] = [x.subs(values) if isinstance(x, Layout) else x for x in parts[::2]]
+        parts[1::2] = substituted(tuple(parts[1::2]), values)
+        return _from_parts(*parts)
+
+    def _sympy_(self) -> Any:
+        from sympy import sympify
+
+        return sympify(_parts(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_parts, _parts(self)
 
     def _with_layout(self, change: Callable[[Any], Any]) -> ComposedLayout:
         return ComposedLayout(self._swizzle, self._offset, change(self._layout))

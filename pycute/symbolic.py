@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 import sympy
 
 from pycute import expr
+from pycute.basis import ScaledBasis
 from pycute.errors import LayoutError, LayoutTypeError
 from pycute.expr import Call, Predicate, Sum, Var
 from pycute.proofs import HOW_TO_DECLARE, ceil_quotient, quotient
@@ -77,7 +78,12 @@ def _bit_function(name: str, operation: Callable[[int, int], int]) -> Any:
     def evaluated(cls: Any, a: Any, b: Any) -> Any:
         return sympy.Integer(operation(int(a), int(b))) if a.is_Integer and b.is_Integer else None
 
-    return type(name, (sympy.Function,), {"eval": classmethod(evaluated), "is_integer": True, "__module__": __name__})
+    def computed(a: Any, b: Any) -> Any:
+        """For `lambdify`, whose `floor` gives floats."""
+        return operation(*(x.astype("int64") if hasattr(x, "astype") else int(x) for x in (a, b)))
+
+    members = {"eval": classmethod(evaluated), "_imp_": staticmethod(computed), "is_integer": True}
+    return type(name, (sympy.Function,), {**members, "__module__": __name__})
 
 
 bit_xor = _bit_function("bit_xor", operator.xor)
@@ -152,8 +158,17 @@ def from_sympy(value: Any) -> Any:
     raise LayoutTypeError(f"{value} is not an integer, nor built from integers with + - * // % ceiling Min and Max")
 
 
+def substituted(x: Any, values: Any) -> Any:
+    """Each leaf of a tuple, with the values of a mapping in place of its symbols."""
+    if isinstance(x, tuple):
+        return tuple(substituted(mode, values) for mode in x)
+    if isinstance(x, ScaledBasis):
+        return ScaledBasis(1, x.path) * substituted(x.scale, values)
+    return from_sympy(sympy.sympify(to_sympy(x).subs(values, simultaneous=True)))
+
+
 def to_sympy(value: Any) -> Any:
-    """The sympy form of an integer or a predicate, in the symbols that the user gave."""
+    """The sympy form of an integer, a predicate or a basis stride, in the symbols that the user gave."""
     if isinstance(value, Var):
         if value.origin is not None:
             return sympy.Symbol(value.origin) if isinstance(value.origin, str) else value.origin
@@ -161,6 +176,8 @@ def to_sympy(value: Any) -> Any:
         stand_in = Declared(value.name, (value.lo, value.hi, value.divisor, value.order[0]))
         _variables[stand_in] = value
         return stand_in
+    if isinstance(value, ScaledBasis):
+        return to_sympy(value.scale) * sympy.Function("E")(*value.path)
     if isinstance(value, Sum):
         return sympy.Add(value.constant, *(sympy.Mul(factor, *map(to_sympy, atoms)) for atoms, factor in value.terms))
     if not isinstance(value, Call | Predicate):

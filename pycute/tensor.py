@@ -10,7 +10,7 @@ from pycute.algebra import composition
 from pycute.basis import ArithmeticTuple
 from pycute.compact import make_identity_layout
 from pycute.coordinates import crd2crd, idx2crd
-from pycute.errors import LayoutError, LayoutTypeError
+from pycute.errors import LayoutError, LayoutTypeError, described
 from pycute.expr import provable
 from pycute.int_tuple import Shaped, as_int_tuple, checked, dice, has_none, product, product_each, rank, text, wrap
 from pycute.layout import Layout, LayoutBase, not_a_layout, slice_and_offset
@@ -140,11 +140,6 @@ class Tensor(Shaped):
         data = "" if self.dtype is None else f"{self.dtype} at "
         return f"{type(self).__name__}({data}{text(self.offset)} o {self.layout})"
 
-    def _repr_svg_(self) -> Any:
-        from pycute.pictures import notebook_svg
-
-        return notebook_svg(self)
-
 
 def _outside(coord: Coord, shape: IntTuple) -> bool:
     if isinstance(coord, tuple | list):
@@ -160,7 +155,7 @@ def as_tensor(x: Any) -> Any:
     if isinstance(x, Tensor):
         return x
     if not isinstance(x, Layout | ComposedLayout):
-        raise LayoutTypeError(f"a tensor or a layout is needed, but got the {type(x).__name__} {x!r}; see make_tensor")
+        raise LayoutTypeError(f"a tensor or a layout is needed, but got {described(x)}; see make_tensor")
     return Tensor(None, x)
 
 

@@ -10,13 +10,16 @@ from pycute.errors import LayoutError, LayoutTypeError
 from pycute.expr import Int
 from pycute.int_tuple import Shaped
 from pycute.inverses import right_inverse
-from pycute.layout import Layout, flat_modes, lifted
+from pycute.layout import Layout, lifted
 from pycute.tensor import as_tensor
 from pycute.typing import as_integer
 
+MAX_THREADS = 1 << 14  # those of the largest cluster
 
-def _is_static(layout: Layout) -> bool:
-    return all(type(size) is int and type(stride) is int for size, stride in flat_modes(layout))
+
+def check_thread_count(count: int, what: str) -> None:
+    if count > MAX_THREADS:
+        raise LayoutError(f"{what} has {count} threads, more than the limit of {MAX_THREADS}.")
 
 
 @lru_cache(maxsize=1024)
@@ -29,7 +32,7 @@ def regrouped(tensor: Any, regroup: Callable[..., Layout], *args: Any) -> Any:
 
     def change(layout: Layout) -> Layout:
         # Symbols are equal by name, whatever has been declared of them, so results that hold any are not reused.
-        return _remembered(regroup, layout, *args) if _is_static(layout) else regroup(layout, *args)
+        return _remembered(regroup, layout, *args) if layout._static else regroup(layout, *args)
 
     return lifted(change, as_tensor(tensor))
 
@@ -39,7 +42,7 @@ def static_layout(given: Any, what: str) -> Layout:
     if isinstance(given, Shaped | str) and not isinstance(given, Layout):
         raise LayoutTypeError(f"{what} must be a plain layout or a shape, not {given!r}.")
     layout = given if isinstance(given, Layout) else Layout(given)
-    if not _is_static(layout):
+    if not layout._static:
         raise LayoutError(f"{what} must be made of constant integers, but is {layout}.")
     return layout
 

@@ -10,19 +10,20 @@ from typing import Any
 from pycute.algebra import coalesce, composition, filter
 from pycute.atoms import CopyAtom, copy_atom
 from pycute.atoms.records import check_side
-from pycute.errors import LayoutError
+from pycute.errors import LayoutError, LayoutTypeError, described
 from pycute.expr import Int
 from pycute.int_tuple import rank, size
 from pycute.inverses import left_inverse, right_inverse
 from pycute.layout import Layout, LayoutBase, cosize, flat_modes, make_layout
+from pycute.notebook import Pictured
 from pycute.tensor import Tensor
-from pycute.tiled_checks import checked_thread, numbering, regrouped, static_layout
+from pycute.tiled_checks import check_thread_count, checked_thread, numbering, regrouped, static_layout
 from pycute.tiled_mma import TiledMMA
 from pycute.tiling import logical_divide, raked_product, zipped_divide
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class TiledCopy:
+class TiledCopy(Pictured):
     """A copy atom repeated over a tile. The `make_tiled_copy` functions build the usual ones.
 
     `ref_layout_tv` maps (thread, value) to a column-major index in the tile, on the atom's reference side (the
@@ -45,6 +46,7 @@ class TiledCopy:
         object.__setattr__(self, "follows_mma", follows_mma)
         if len(layout) != 2 or cosize(layout) > prod(self.tile_shape):
             raise LayoutError(f"{layout} does not map (thread, value) into a tile of shape {self.tile_shape}.")
+        check_thread_count(self.threads, "A TiledCopy")
         if self.threads % atom.threads:
             raise LayoutError(f"{atom.name} takes threads {atom.threads} at a time, but there are {self.threads}.")
         if self.values % self._atom_values:
@@ -96,11 +98,6 @@ class TiledCopy:
             f"  source       {self.layout_tv('S')}\n"
             f"  destination  {self.layout_tv('D')}"
         )
-
-    def _repr_svg_(self) -> str | None:
-        from pycute.pictures import notebook_svg
-
-        return notebook_svg(self)
 
 
 @lru_cache(maxsize=256)
@@ -200,6 +197,8 @@ def make_tiled_copy(atom: CopyAtom, thr_layout: Any, val_layout: Any = 1) -> Til
 
 
 def _operand_copy(atom: CopyAtom, mma: TiledMMA, operand: str) -> TiledCopy:
+    if not isinstance(mma, TiledMMA):
+        raise LayoutTypeError(f"make_tiled_copy_{operand} needs an atom and then a TiledMMA, but got {described(mma)}.")
     return TiledCopy(atom, mma.layout_tv(operand), mma.operand_shape(operand), follows_mma=True)
 
 
@@ -227,11 +226,17 @@ def make_tiled_copy_C_atom(atom: CopyAtom, mma: TiledMMA) -> TiledCopy:
     return TiledCopy(atom, composition(in_tile, first), tiler, follows_mma=True)
 
 
+def _side_copy(atom: CopyAtom, copy: TiledCopy, side: str) -> TiledCopy:
+    if not isinstance(copy, TiledCopy):
+        raise LayoutTypeError(f"make_tiled_copy_{side} needs an atom and then a TiledCopy, but got {described(copy)}.")
+    return TiledCopy(atom, copy.layout_tv(side), copy.tiler, copy.follows_mma)
+
+
 def make_tiled_copy_S(atom: CopyAtom, copy: TiledCopy) -> TiledCopy:
     """A copy with another atom, whose threads hold what those of `copy` read."""
-    return TiledCopy(atom, copy.layout_tv("S"), copy.tiler, copy.follows_mma)
+    return _side_copy(atom, copy, "S")
 
 
 def make_tiled_copy_D(atom: CopyAtom, copy: TiledCopy) -> TiledCopy:
     """A copy with another atom, whose threads hold what those of `copy` write."""
-    return TiledCopy(atom, copy.layout_tv("D"), copy.tiler, copy.follows_mma)
+    return _side_copy(atom, copy, "D")

@@ -16,8 +16,9 @@ from pycute.expr import Int
 from pycute.int_tuple import rank, size
 from pycute.inverses import right_inverse
 from pycute.layout import Layout, LayoutBase, flat_modes, make_layout
-from pycute.tensor import Tensor, make_tensor
-from pycute.tiled_checks import checked_thread, numbering, regrouped, static_layout
+from pycute.notebook import Pictured
+from pycute.tensor import Tensor, as_tensor, make_tensor
+from pycute.tiled_checks import check_thread_count, checked_thread, numbering, regrouped, static_layout
 from pycute.tiling import logical_divide, tiled_product, zipped_divide
 
 Permutation = int | Layout | None
@@ -39,7 +40,7 @@ def _permutation_mode(mode: Any) -> Permutation:
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class TiledMMA:
+class TiledMMA(Pictured):
     """An MMA atom repeated over threads.
 
     `atom_layout` numbers the repeats along (M, N, K). `permutation` has an entry for each of M, N and K: None,
@@ -63,6 +64,7 @@ class TiledMMA:
             self, "atom_layout", make_layout(*(ONCE if r is None or size(r) == 1 else r for r in repeats))
         )
         object.__setattr__(self, "permutation", tuple(map(_permutation_mode, _three_modes(permutation, "permutation"))))
+        check_thread_count(self.threads, "A TiledMMA")
         # Volta's atoms interleave, several to a warp. No layout numbers threads that split that group unevenly.
         group, reached = complement(self.atom.thr_id).size(), 1
         for extent, _ in sorted(flat_modes(self.atom_layout), key=lambda mode: mode[1]):
@@ -147,14 +149,9 @@ class TiledMMA:
             ]
         )
 
-    def _repr_svg_(self) -> str | None:
-        from pycute.pictures import notebook_svg
-
-        return notebook_svg(self)
-
 
 def make_tiled_mma(atom: MmaAtom | str, atom_layout: Any = (1, 1, 1), permutation: Any = None) -> TiledMMA:
-    """C++'s spelling of `TiledMMA(...)`."""
+    """Repeat an MMA atom over threads: C++'s spelling of `TiledMMA(...)`."""
     return TiledMMA(atom, atom_layout, permutation)
 
 
@@ -228,5 +225,5 @@ class ThrMMA:
         return self._fragment("C", tensor, self.mma.atom.c_type)
 
     def _fragment(self, operand: str, tensor: Tensor | LayoutBase, dtype: str) -> Tensor:
-        layout = self.mma.fragment_layout(operand, tensor.shape)
+        layout = self.mma.fragment_layout(operand, as_tensor(tensor).shape)
         return make_tensor(host_zeros(int(size(layout)), dtype), layout)

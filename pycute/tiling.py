@@ -133,7 +133,7 @@ def logical_divide(layout: LayoutLike, tiler: Tiler) -> LayoutLike:
 
 
 def zipped_divide(layout: LayoutLike, tiler: Tiler) -> LayoutLike:
-    """`logical_divide`, gathered into ((tile modes), (rest modes)).
+    """Cut a layout into tiles, with the modes gathered as ((tile modes), (rest modes)).
 
     >>> print(zipped_divide(Layout((8, 6)), (4, 3)))
     ((4,3),(2,2)):((1,8),(4,24))
@@ -145,19 +145,19 @@ def zipped_divide(layout: LayoutLike, tiler: Tiler) -> LayoutLike:
 
 
 def tiled_divide(layout: LayoutLike, tiler: Tiler) -> LayoutLike:
-    """`logical_divide`, gathered into ((tile modes), rest modes...)."""
+    """Cut a layout into tiles, with the modes gathered as ((tile modes), rest modes...)."""
     result = _gathered(_divide, layout, tiler, 1) if isinstance(layout, Layout) else lifted(tiled_divide, layout, tiler)
     return result  # type: ignore[return-value]
 
 
 def flat_divide(layout: LayoutLike, tiler: Tiler) -> LayoutLike:
-    """`logical_divide`, gathered into (tile modes..., rest modes...)."""
+    """Cut a layout into tiles, with the modes gathered as (tile modes..., rest modes...)."""
     result = _gathered(_divide, layout, tiler, 2) if isinstance(layout, Layout) else lifted(flat_divide, layout, tiler)
     return result  # type: ignore[return-value]
 
 
 def logical_product(block: LayoutLike, tiler: Tiler) -> LayoutLike:
-    """(within the block, which copy), with the copies arranged as `tiler` says. A tuple works mode by mode.
+    """Repeat a block as `tiler` says, giving (within the block, which copy). A tuple works mode by mode.
 
     Law: the result is (block, composition(complement(block, size(block) * cosize(tiler)), tiler)).
 
@@ -190,7 +190,7 @@ def _is_compact(block: Layout) -> bool:
 
 
 def zipped_product(block: LayoutLike, tiler: Tiler) -> LayoutLike:
-    """`logical_product`, gathered into ((block modes), (copy modes))."""
+    """Repeat a block, with the modes gathered as ((block modes), (copy modes))."""
     result = (
         _gathered(_multiply, block, tiler, 0) if isinstance(block, Layout) else lifted(zipped_product, block, tiler)
     )
@@ -198,13 +198,13 @@ def zipped_product(block: LayoutLike, tiler: Tiler) -> LayoutLike:
 
 
 def tiled_product(block: LayoutLike, tiler: Tiler) -> LayoutLike:
-    """`logical_product`, gathered into ((block modes), copy modes...)."""
+    """Repeat a block, with the modes gathered as ((block modes), copy modes...)."""
     result = _gathered(_multiply, block, tiler, 1) if isinstance(block, Layout) else lifted(tiled_product, block, tiler)
     return result  # type: ignore[return-value]
 
 
 def flat_product(block: LayoutLike, tiler: Tiler) -> LayoutLike:
-    """`logical_product`, gathered into (block modes..., copy modes...)."""
+    """Repeat a block, with the modes gathered as (block modes..., copy modes...)."""
     result = _gathered(_multiply, block, tiler, 2) if isinstance(block, Layout) else lifted(flat_product, block, tiler)
     return result  # type: ignore[return-value]
 

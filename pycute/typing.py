@@ -7,7 +7,7 @@ from abc import ABC
 from numbers import Integral
 from typing import Any, TypeAlias
 
-from pycute.errors import LayoutTypeError
+from pycute.errors import LayoutTypeError, described
 from pycute.expr import Expr
 
 # How these nest is known only at run time, where it is checked. Spelled as unions, they would need a cast at each use.
@@ -42,7 +42,7 @@ def as_integer(x: Any, role: str) -> Any:
         return from_sympy(x)
     if isinstance(x, Integer):
         return int(x)  # type: ignore[call-overload]
-    raise LayoutTypeError(f"{role} must be an integer, but got the {type(x).__name__} {x!r}")
+    raise LayoutTypeError(f"{role} must be an integer, but got {described(x)}")
 
 
 def as_constant(x: Any, role: str) -> int:

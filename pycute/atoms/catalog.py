@@ -12,7 +12,7 @@ from pycute.atoms.copy_families import copy_atoms
 from pycute.atoms.element_types import ELEMENT_TYPES, SPELLINGS, type_name
 from pycute.atoms.mma_families import fma_atom, warp_atoms, warpgroup_atoms
 from pycute.atoms.records import CopyAtom, MmaAtom
-from pycute.errors import LayoutError
+from pycute.errors import LayoutError, LayoutTypeError, described
 
 LONGEST_NAME = 256
 ELEMENT_WIDTHS = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -36,7 +36,7 @@ def _copy_atoms() -> dict[str, CopyAtom]:
 def _key(name: str) -> str:
     """A name as the tables spell it, however it was written in C++."""
     if not isinstance(name, str):
-        raise TypeError(f"An atom's name is text, such as 'SM80_16x8x16_F32F16F16F32_TN', not {name!r}.")
+        raise LayoutTypeError(f"An atom's name is text, such as 'SM80_16x8x16_F32F16F16F32_TN', not {described(name)}.")
     if len(name) > LONGEST_NAME:
         raise LayoutError(f"No atom is named {name[:40]!r}...: names have at most {LONGEST_NAME} characters.")
     key = re.sub(r"\s|\b(CUTE|CUTLASS|STD)::|\{\}", "", name.upper()).rstrip(";")

@@ -8,6 +8,7 @@ from typing import Literal
 from pycute.casting import upcast
 from pycute.errors import LayoutError
 from pycute.layout import Layout
+from pycute.notebook import Pictured
 
 Major = Literal["K", "MN"]
 
@@ -17,7 +18,7 @@ OPERAND_MODES = {"A": (0, 2), "B": (1, 2), "C": (0, 1)}
 
 def operand_modes(operand: str) -> tuple[int, int]:
     """The two of M, N and K, as 0, 1 and 2, that index an MMA's operand."""
-    if operand not in OPERAND_MODES:
+    if not isinstance(operand, str) or operand not in OPERAND_MODES:
         raise LayoutError(f"An MMA's operand is 'A', 'B' or 'C', not {operand!r}.")
     return OPERAND_MODES[operand]
 
@@ -29,7 +30,7 @@ def check_side(side: str) -> None:
 
 
 @dataclass(frozen=True, repr=False)
-class MmaAtom:
+class MmaAtom(Pictured):
     """One multiply-add instruction, D = A * B + C.
 
     `thr_id` maps a logical thread to a thread index. The other layouts map (logical thread, value) to a
@@ -99,14 +100,9 @@ class MmaAtom:
             f"  C        {self.c_layout}  {self.c_type}"
         )
 
-    def _repr_svg_(self) -> str | None:
-        from pycute.pictures import notebook_svg
-
-        return notebook_svg(self)
-
 
 @dataclass(frozen=True, repr=False)
-class CopyAtom:
+class CopyAtom(Pictured):
     """One copy instruction, applied to elements `bits` wide.
 
     `src_layout`, `dst_layout` and `ref_layout` map (logical thread, bit) to a bit, whatever `bits` is;
@@ -174,8 +170,3 @@ class CopyAtom:
             f"  source       {source}\n"
             f"  destination  {destination}"
         )
-
-    def _repr_svg_(self) -> str | None:
-        from pycute.pictures import notebook_svg
-
-        return notebook_svg(self)

@@ -10,7 +10,7 @@ from pycute.algebra import composition
 from pycute.atoms import CopyAtom, MmaAtom, copy_atom
 from pycute.atoms.records import check_side, operand_modes
 from pycute.coordinates import digits
-from pycute.errors import LayoutError, LayoutTypeError
+from pycute.errors import LayoutError, LayoutTypeError, described
 from pycute.int_tuple import Shaped, leaves, product_each, text, wrap
 from pycute.layout import Layout, LayoutBase
 from pycute.pictures.cells import Colouring, offset_cells, offsets_of, owner_cells
@@ -29,7 +29,7 @@ _COLUMNS_ACROSS = 32
 def figure_of(x: Any, color_by: str | None, over: Any, bits: int | None, operand: str | None) -> Figure:
     if not isinstance(x, Shaped | Swizzle | TiledMMA | TiledCopy | MmaAtom | CopyAtom):
         raise LayoutTypeError(
-            f"cannot draw the {type(x).__name__} {x!r}: give a layout, swizzle, tensor, atom, TiledMMA or TiledCopy"
+            f"cannot draw {described(x)}: give a layout, swizzle, tensor, atom, TiledMMA or TiledCopy"
         )
     memory = over if over is None or isinstance(over, Shaped) else Layout(over)
     if bits is None:

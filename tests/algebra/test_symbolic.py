@@ -143,3 +143,20 @@ def test_divisibility_is_written_or_declared_and_never_assumed():
     for rows in (8 * plain, declared):
         assert pycute.logical_divide(Layout((rows, 4), (1, 1000)), 8) == Layout((8, (rows / 8, 4)), (1, (8, 1000)))
         assert pycute.upcast(Layout((4, 3), (1, rows)), 4) == Layout((1, 3), (1, rows / 4))
+
+
+def test_results_behave_as_sympy_values():
+    rows, pitch, i, j = sympy.symbols("M ld i j")
+    offset = Layout((rows, 64), (pitch, 1))(i, j)
+    tiles = pycute.ceil_div(rows, 128)
+    assert (offset.diff(i), offset.coeff(j), offset.free_symbols) == (pitch, 1, {i, j, pitch})
+    assert offset / 2 == (i * pitch + j) / 2 and tiles - rows / 128 == sympy.ceiling(rows / 128) - rows / 128
+    assert sympy.latex(offset) == sympy.latex(i * pitch + j) and sympy.sympify(offset < 3) == (i * pitch + j < 3)
+    swizzled = composition(Swizzle(3, 3, 3), Layout((rows, 64), (64, 1)))
+    assert sympy.lambdify((i, j), sympy.sympify(swizzled(i, j)))(3, 2) == 218
+    assert swizzled(i, None).subs({i: 3, rows: 8}) == composition(Swizzle(3, 3, 3), Layout((8, 64), (64, 1)))(3, None)
+    where = pycute.zipped_divide(pycute.make_identity_layout((rows, 64)), (pitch, 8))
+    assert where.subs({rows: 9, pitch: 4}) == pycute.zipped_divide(pycute.make_identity_layout((9, 64)), (4, 8))
+    assert sympy.sympify(where).free_symbols == {rows, pitch} and sympy.sympify(swizzled).free_symbols == {rows}
+    with pytest.raises(TypeError):
+        var("t") / 2
