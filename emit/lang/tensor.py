@@ -194,7 +194,7 @@ def shared(dtype: Any, layout: Any, *, reuse: Tensor | None = None, name: str = 
         # TMA and wgmma swizzle addresses, not offsets; the two agree from a multiple of the pattern's length.
         swizzle = buffer.layout.swizzle
         buffer.align = max(128, min(1024, buffer.dtype.itemsize << swizzle.base + abs(swizzle.shift) + swizzle.bits))
-    elif nbytes >= 128:
+    elif dtype is not dtypes.uint64 or nbytes >= 128:  # TMA needs 128 bytes; barriers, which are many, do not
         buffer.align = 128
     start = program.shared_bytes if reuse is None else reuse.data.start
     buffer.start = start + -start % buffer.align
