@@ -8,17 +8,20 @@ import functools
 import hashlib
 import sys
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, MutableSequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
+
+from pycute import Tensor
 
 V = TypeVar("V")
 
 # Packages whose globals nobody edits between two launches.
 _SETTLED = frozenset({*sys.stdlib_module_names, *"emit pycute numpy ml_dtypes sympy scipy torch cupy jax".split()})
 _BARE = frozenset({type(None), int, str})  # their own keys; True and 1.0 are not, since they equal 1
+_CONTAINERS = (dict, list, tuple, set, frozenset, np.ndarray)
 _values: set[type] = {bool, bytes}  # types found to hash and compare by value
 
 
@@ -98,12 +101,11 @@ def _is_record(kind: type) -> bool:
 def _contents(value: Any, path: dict[int, int], names: tuple[str, ...]) -> Hashable:
     if isinstance(value, FunctionType):
         return _function(value, path)
-    if isinstance(value, tuple | list):
+    if type(value) is list:  # the commonest, ahead of the slower tests
         return tuple([_key(item, path) for item in value])
-    if isinstance(value, dict):
-        return tuple([(_key(name, path), _key(item, path)) for name, item in list(value.items())])
-    if isinstance(value, set | frozenset):
-        return frozenset(_key(item, path) for item in value)
+    if isinstance(value, _CONTAINERS):
+        attributes = getattr(value, "__dict__", None)  # a subclass's
+        return _items(value, path), _key(attributes, path) if attributes else None
     if isinstance(value, MethodType):
         return _key((value.__func__, value.__self__), path)
     if isinstance(value, functools.partial):
@@ -120,17 +122,37 @@ def _contents(value: Any, path: dict[int, int], names: tuple[str, ...]) -> Hasha
     kind: Any = type(value)
     if hasattr(kind, "__wrapped__") or hasattr(kind, "cache_info"):
         return _key(value.__wrapped__, path)
-    if hasattr(kind, "__dataclass_fields__") and (kind.__dataclass_params__.eq or not _settled(kind.__module__)):
+    if hasattr(kind, "__dataclass_fields__") and kind.__dataclass_params__.eq and _settled(kind.__module__):
         return _key([kind, *[getattr(value, name, None) for name in kind.__dataclass_fields__]], path)
     if not _settled(kind.__module__) or kind.__name__ in ("SimpleNamespace", "Namespace"):
         state = object.__getstate__(value)
         if state is not None or kind.__hash__ is object.__hash__:
             return _key((kind, state), path), _Identity(value) if state is None else None
+    if isinstance(value, Mapping | MutableSequence):
+        return _items(value, path)
+    if isinstance(value, Tensor):
+        return _key((value.data, value.layout, value.offset), path)
     if kind.__hash__ is None or kind.__hash__ is object.__hash__ or hasattr(kind, "__dlpack__"):
-        return _Identity(value)
+        return _Identity(value), _key(_settings(value), path)
     if _settled(kind.__module__):
         _values.add(kind)
     return value  # type: ignore[no-any-return]
+
+
+def _items(value: Any, path: dict[int, int]) -> Hashable:
+    if isinstance(value, (dict, Mapping)):
+        return tuple([(_key(name, path), _key(item, path)) for name, item in list(value.items())])
+    if isinstance(value, (set, frozenset)):
+        return frozenset(_key(item, path) for item in value)
+    return tuple([_key(item, path) for item in ([value.tolist()] if isinstance(value, np.ndarray) else value)])
+
+
+def _settings(value: Any) -> Any:
+    """What a trace is likely to read from a library's object. The rest, such as a model's weights, changes often."""
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return value._version if value.numel() == 1 and not value.is_inference() else None
+    public = ((name, x) for name, x in list(getattr(value, "__dict__", {}).items()) if name[0] != "_")
+    return tuple([(name, x) for name, x in public if isinstance(x, int | float | str)])
 
 
 def _function(function: FunctionType, path: dict[int, int]) -> Hashable:
@@ -142,7 +164,7 @@ def _function(function: FunctionType, path: dict[int, int]) -> Hashable:
             captured.append(cell.cell_contents)
         except ValueError:  # not assigned yet
             captured.append(None)
-    captured += function.__defaults__, function.__kwdefaults__
+    captured += function.__defaults__, function.__kwdefaults__, function.__dict__ or None
     return code, *[value if type(value) in _BARE else _key(value, path, names) for value in captured]
 
 

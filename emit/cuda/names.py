@@ -47,9 +47,6 @@ class Names:
         assert name is not None, f"{value} is printed outside its scope"
         return name
 
-    def fix(self, value: object, name: str) -> None:
-        self._given[0][value] = name
-
     def enter(self) -> None:
         self._scopes.append(set())
         self._given.append({})

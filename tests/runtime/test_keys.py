@@ -1,12 +1,14 @@
+import collections
 import dataclasses
 import functools
+import textwrap
 import types
 
 import numpy as np
 import pytest
 
 from emit.keys import Bounded, fingerprint
-from pycute import Layout
+from pycute import Layout, make_tensor
 
 
 class Gain:
@@ -63,6 +65,40 @@ HOLDERS = {
 def test_a_key_follows_the_value_wherever_it_is_held(hold):
     assert len({fingerprint(hold(2)), fingerprint(hold(2))}) == 1
     assert fingerprint(hold(2)) != fingerprint(hold(3))
+
+
+class Table(dict):
+    pass
+
+
+@dataclasses.dataclass
+class Loose:
+    field: int = 0
+
+
+@pytest.mark.parametrize("held", [lambda: 0, Table(), Loose(), textwrap.TextWrapper()], ids=lambda x: type(x).__name__)
+def test_a_key_follows_an_attribute(held):
+    keys = []
+    for held.gain in (2, 3, 2):
+        keys.append(fingerprint(lambda: held.gain))
+    assert keys[0] == keys[2] != keys[1]
+
+
+CONTAINERS = [
+    collections.deque([0]),
+    collections.UserDict(),
+    bytearray(1),
+    np.zeros(1, object),
+    make_tensor(np.zeros(1)),
+]
+
+
+@pytest.mark.parametrize("held", CONTAINERS, ids=lambda x: type(x).__name__)
+def test_a_key_follows_an_item(held):
+    keys = []
+    for held[0] in (2, 3, 2):
+        keys.append(fingerprint(lambda: held[0]))
+    assert keys[0] == keys[2] != keys[1]
 
 
 def test_a_bounded_table_keeps_its_newest_entries():

@@ -185,3 +185,10 @@ def test_the_transformer_example():
 @pytest.mark.parametrize("script", [EXAMPLES / "tensor_parallel_mlp.py", Path(__file__).with_name("sharded_cases.py")])
 def test_two_processes_match_one(script):
     subprocess.run([*TORCHRUN, script], check=True, timeout=600)
+
+
+def test_an_epilogue_sees_a_captured_tensor_change():
+    a, gain = torch.ones(8, 8), torch.zeros(())
+    for value in (2, 3):
+        gain.fill_(value)
+        assert (emit.gemm(a, a, epilogue=lambda x: x * gain.item(), backend="sim") == 8 * value).all()
