@@ -21,7 +21,7 @@ from pycute.layout import (
     lifted,
     not_a_layout,
 )
-from pycute.proofs import HOW_TO_DECLARE, Facts, ceil_quotient, divisibility, quotient, same
+from pycute.proofs import HOW_TO_DECLARE, Facts, ceil_quotient, divisibility, given_sizes, quotient, same
 from pycute.swizzle import ComposedLayout, Swizzle
 from pycute.typing import IntTuple, Mode, Tiler
 
@@ -33,7 +33,11 @@ def by_mode(operation: Callable[[Any, Any], Layout], layout: Layout, tiler: Sequ
     if len(tiler) > len(layout):
         raise LayoutError(f"{text(tuple(tiler))} has {len(tiler)} modes, but {layout} has only {len(layout)}")
     try:
-        return [operation(layout[i], entry) for i, entry in enumerate(tiler)]
+        results = (operation(layout[i], entry) for i, entry in enumerate(tiler))
+        if layout._static:
+            return list(results)
+        with given_sizes(size for size, _ in layout._modes):
+            return list(results)
     except LayoutError as error:
         raise type(error)(f"{error}\n  That is one mode of {layout}, taken with {text(tuple(tiler))}.") from None
 
@@ -176,7 +180,7 @@ def complement(layout: Any, cotarget: IntTuple = None, *, max_idx: IntTuple = No
 
 def complement_modes(layout: Layout, extents: Sequence[Any]) -> tuple[list[Mode], bool]:
     """The leaves of the complement in a shape of these extents, and whether the two are known to leave no gap."""
-    modes, backward = _ascending(layout)
+    modes, backward = _ascending(layout, extents)
     found = []
     end: Any = 1
     exact = True
@@ -213,7 +217,7 @@ def complement_modes(layout: Layout, extents: Sequence[Any]) -> tuple[list[Mode]
     return found, exact
 
 
-def _ascending(layout: Layout) -> tuple[list[Mode], Any]:
+def _ascending(layout: Layout, extents: Sequence[Any]) -> tuple[list[Mode], Any]:
     """The leaves that move, with positive strides in rising order; and how far below 0 the layout reaches."""
     backward = 0
     if layout._static:
@@ -228,7 +232,7 @@ def _ascending(layout: Layout) -> tuple[list[Mode], Any]:
         return [(size, stride) for stride, size in keyed], backward
     if has_basis(layout):
         raise Refusal("A layout with basis strides has no complement.")
-    facts = Facts(size for size, _ in layout._modes)
+    facts = Facts([*extents, *(size for size, _ in layout._modes)])
     pending = []
     for size, stride in merged(mode for mode in layout._modes if not same(mode[1], 0)):
         if facts.at_least(-1, stride):

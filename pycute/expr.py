@@ -83,9 +83,10 @@ class Expr(SympyLike):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from pycute.symbolic import from_sympy
+        from pycute.symbolic import restored
 
-        return from_sympy, (self._sympy_(),)
+        # sympy's plain symbols cannot say that a name read from text is positive.
+        return restored, (self._sympy_(), {v.name: v.lo for v in self.variables if isinstance(v.origin, str)})
 
     def __repr__(self) -> str:
         parts = []
@@ -227,9 +228,9 @@ def var(name: str, lo: Bound = 0, hi: Bound = inf, divisor: int = 1, origin: Any
     return Var(name, lo, hi, divisor, origin)
 
 
-def named(name: str) -> Var:
-    """The variable that `sympy.Symbol(name)` stands for, without importing sympy. It may be any integer."""
-    found: Var = _interned.setdefault(name, Var(name, -inf, inf, 1, name))
+def named(name: str, lo: Bound = -inf) -> Var:
+    """A variable that sympy sees as `Symbol(name)`, made without importing sympy."""
+    found: Var = _interned.setdefault((name, lo), Var(name, lo, inf, 1, name))
     return found
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from pycute.basis import ScaledBasis
 from pycute.errors import LayoutTypeError, described
-from pycute.expr import Expr
+from pycute.expr import Expr, named
 from pycute.int_tuple import MAX_DEPTH, MAX_LEAVES, is_int
 from pycute.layout import Layout
 from pycute.spellings import (
@@ -36,7 +36,6 @@ from pycute.spellings import (
 )
 from pycute.swizzle import ComposedLayout, Swizzle
 from pycute.tokens import Token, Tokens
-from pycute.typing import as_integer
 
 # Calls, quotes and arithmetic may stand around and inside a shape of the greatest depth.
 _MAX_NESTING = MAX_DEPTH + 16
@@ -80,9 +79,7 @@ def as_parsed(x: Any) -> Any:
 
 
 def _symbol(name: str) -> Any:
-    from pycute.symbolic import symbol
-
-    return as_integer(symbol(name), "a symbol")
+    return named(name, lo=1)
 
 
 class Reader:

@@ -114,7 +114,8 @@ def equal(a: expr.Int, b: expr.Int) -> Predicate:
         return FALSE if gap else TRUE
     if gap.lo > 0 or gap.hi < 0 or gap.constant % gcd(*map(expr.term_divisor, gap.terms)):
         return FALSE
-    return TRUE if gap.lo == gap.hi else _make("==", (a, b))
+    namesakes = all(v.origin is not None for v in gap.variables) and expr.structure(a) == expr.structure(b)
+    return TRUE if gap.lo == gap.hi or namesakes else _make("==", (a, b))
 
 
 def unequal(a: expr.Int, b: expr.Int) -> Predicate:

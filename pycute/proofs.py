@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from math import inf
 from typing import Any
 
@@ -66,11 +68,24 @@ def divisibility(a: Any, b: Any) -> str:
     return " % ".join(str(x) if isinstance(x, int | Var) else f"({x})" for x in (a, b)) + " == 0"
 
 
+_outer_sizes: ContextVar[tuple[Any, ...]] = ContextVar("outer_sizes", default=())
+
+
+@contextmanager
+def given_sizes(sizes: Iterable[Any]) -> Iterator[None]:
+    """Let every proof within know that these are at least 1: in `(M,N):(N,1)`, mode 1 vouches for mode 0's stride."""
+    token = _outer_sizes.set((*_outer_sizes.get(), *sizes))
+    try:
+        yield
+    finally:
+        _outer_sizes.reset(token)
+
+
 class Facts:
     """Proves inequalities, given that each of `sizes` is at least 1."""
 
     def __init__(self, sizes: Iterable[Any]) -> None:
-        self._sizes = [size for size in sizes if isinstance(size, Expr)]
+        self._sizes = [size for size in dict.fromkeys((*sizes, *_outer_sizes.get())) if isinstance(size, Expr)]
         self._floors: dict[Var, int] = {}
         for size in self._sizes:
             (monomial, factor), *others = size.terms

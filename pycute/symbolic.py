@@ -70,7 +70,9 @@ def _variable(given: Any) -> Var:
             lo = 1 if given.is_positive else 0 if given.is_nonnegative else -inf
             hi = -1 if given.is_negative else 0 if given.is_nonpositive else inf
             divisor = 2 if given.is_even else 1
-        found = _variables[given] = expr.var(str(given), lo, hi, divisor, given)
+        # Symbols compare by name, and dummies of one name must not.
+        name = f"{given.name}_{given.dummy_index}" if given.is_Dummy else given.name
+        found = _variables[given] = expr.var(name, lo, hi, divisor, given)
     return found
 
 
@@ -158,13 +160,20 @@ def from_sympy(value: Any) -> Any:
     raise LayoutTypeError(f"{value} is not an integer, nor built from integers with + - * // % ceiling Min and Max")
 
 
+def restored(value: Any, floors: dict[str, Any]) -> Any:
+    """A pickled `Expr`, from its sympy form and the least value of each plain symbol."""
+    return expr.evaluate(from_sympy(value), {expr.named(name): expr.named(name, lo) for name, lo in floors.items()})
+
+
 def substituted(x: Any, values: Any) -> Any:
-    """Each leaf of a tuple, with the values of a mapping in place of its symbols."""
+    """Each leaf of a tuple, with the values of a mapping in place of its symbols, which go by name."""
     if isinstance(x, tuple):
         return tuple(substituted(mode, values) for mode in x)
     if isinstance(x, ScaledBasis):
         return ScaledBasis(1, x.path) * substituted(x.scale, values)
-    return from_sympy(sympy.sympify(to_sympy(x).subs(values, simultaneous=True)))
+    value, by_name = to_sympy(x), {str(key): new for key, new in values.items()}
+    found = {old: values.get(old, by_name.get(str(old), old)) for old in value.free_symbols}
+    return from_sympy(value.subs(found, simultaneous=True))
 
 
 def to_sympy(value: Any) -> Any:
@@ -187,6 +196,8 @@ def to_sympy(value: Any) -> Any:
         a, d = value.args
         if isinstance(d, int) and a.constant == d - 1:
             return sympy.ceiling(to_sympy(a - a.constant) / d)
+        if not isinstance(d, int) and d.lo > 0 and getattr(a, "constant", 0) == -1:
+            return sympy.ceiling((args[0] + 1) / args[1]) - 1
         return sympy.floor(args[0] / args[1])
     if value.op == "%":
         # sympy's own rules for Mod give wrong answers on nested remainders.

@@ -62,3 +62,4 @@ def test_objects_survive_copying_and_pickling(clone):
         assert clone(x) == x and hash(clone(x)) == hash(x)
     condition = rows // 3 < 9
     assert clone(condition) is condition
+    assert clone(pycute.parse("4:N")).stride > 0

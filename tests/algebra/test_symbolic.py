@@ -160,3 +160,19 @@ def test_results_behave_as_sympy_values():
     assert sympy.sympify(where).free_symbols == {rows, pitch} and sympy.sympify(swizzled).free_symbols == {rows}
     with pytest.raises(TypeError):
         var("t") / 2
+
+
+def test_names_in_text_are_plain_sympy_symbols():
+    rows, columns = sympy.symbols("M N")
+    layout = pycute.parse("(M,N):(N,1)")
+    assert layout.shape == sympy.sympify(layout.shape) == (rows, columns)
+    assert layout.subs({symbol("M"): 2, "N": 3}) == Layout((2, 3), (3, 1))
+    assert sympy.sympify(pycute.ceil_div(*layout.shape)) == sympy.ceiling(rows / columns)
+    assert Layout(sympy.Dummy("d")) != Layout(sympy.Dummy("d"))
+
+
+def test_a_size_vouches_for_a_stride_elsewhere():
+    rows, columns = sympy.symbols("M N")
+    product = pycute.zipped_product(Layout((rows, columns), (columns, 1)), (columns, 2))
+    assert product.subs({rows: 3, columns: 4}) == pycute.zipped_product(Layout((3, 4), (4, 1)), (4, 2))
+    assert pycute.complement(Layout(4, columns), 8 * columns) == Layout((columns, 2), (1, 4 * columns))
