@@ -245,8 +245,6 @@ def _check_room(derivation: Derivation, target: Target) -> None:
 
 
 def explain(core: MmaCore, dtype: DType, a: str, b: str, arch: str, math: str | None) -> str:
-    if not {a, b} <= {"row", "column"}:
-        raise ValueError(f"an operand is 'row'- or 'column'-major, not {a!r} and {b!r}")
     interleaved = dtype.kind == "c"
     real = dtypes.as_dtype(f"float{4 * dtype.itemsize}") if interleaved else dtype
     vector = 1 if interleaved else VECTOR_BYTES // real.itemsize

@@ -91,6 +91,12 @@ def hopper_gemm(
         _consume(negated, ring, _work(schedule, config, k_tiles), config, writer, epilogue)
 
 
+def multiplier(a: dtypes.DType, b: dtypes.DType, columns: int, warpgroups: int) -> TiledMMA:
+    """Warpgroups stacked along M, each with a wgmma as wide as the tile."""
+    types = ("tfloat32" if dtype == dtypes.float32 else dtype.name for dtype in (a, b))
+    return TiledMMA(wgmma_atom(columns, *types), (warpgroups, 1, 1))
+
+
 def _stage_layout(operand: Tensor, rows: int, tile_k: int, stages: int) -> Any:
     """Contiguous along the same mode as the operand, under the widest swizzle that fits."""
     bits = 8 * operand.dtype.itemsize
@@ -180,8 +186,7 @@ def _consume(
     writer: ResultWriter,
     epilogue: Epilogue,
 ) -> None:
-    a_type, b_type = ("tfloat32" if X.dtype == dtypes.float32 else X.dtype.name for X in (ring.sA, ring.sB))
-    mma = TiledMMA(wgmma_atom(config.tile[1], a_type, b_type), (config.warpgroups, 1, 1))
+    mma = multiplier(ring.sA.dtype, ring.sB.dtype, config.tile[1], config.warpgroups)
     warpgroup = mma.get_slice(writer.warp // 4 * 128)
     tA, tB = warpgroup.partition_A(ring.sA), warpgroup.partition_B(ring.sB)
     promote = ring.sA.dtype in dtypes.FLOAT8S

@@ -11,7 +11,6 @@ from emit.kernels.hopper import Schedule, hopper_gemm
 from emit.kernels.hopper_choice import choose
 from emit.kernels.hopper_config import TILE_K_BYTES, UNSHARED, HopperConfig
 from emit.kernels.hopper_store import ROWS, pieces
-from emit.kernels.mma_core import MmaCore
 from emit.kernels.permute import plan_copy
 from emit.kernels.problem import Problem
 from emit.kernels.summation import plan_summation
@@ -20,6 +19,7 @@ from emit.target import MAX_CLUSTER, Target
 from emit.view import NARROW, View
 from pycute import ceil_div, round_up
 
+_TMA_PITCH = 2**40  # bytes; strides must be less
 _TYPES = (dtypes.float16, dtypes.bfloat16, *dtypes.FLOAT8S, dtypes.int8, dtypes.uint8)
 
 
@@ -38,7 +38,7 @@ def plan(builder: Builder, problem: Problem, config: HopperConfig | None = None)
     builder.config = config = replace(config, splits=min(config.splits, k_tiles))
     if config.splits == 1:
         return _launch(builder, problem, config, k_tiles)
-    dtype = _sum_type(problem)
+    dtype = sum_type(problem)
     partials = builder.scratch((batches, config.splits, m, round_up(n, 4)), dtype)
     flat = partials.reshape(batches * config.splits, m, -1).permute(1, 2, 0)
     _launch(builder, problem._replace(d=flat, epilogue=Epilogue()), config, k_tiles)
@@ -61,39 +61,14 @@ def check(config: HopperConfig, problem: Problem, target: Target) -> None:
         raise ValueError(f"a cluster of {config.cluster} cannot share a {rows}x{columns} tile in groups of 8 rows")
     most = config.most_stages(target.shared_bytes)
     if not 2 <= (most if config.stages is None else config.stages) <= most:
-        raise ValueError(f"the TMA mainloop needs 2 or more stages, and {most} of a {rows}x{columns} tile fit")
+        raise ValueError(f"a {rows}x{columns} tile can have 2 or more stages, and {most} fit; not {config.stages}")
     if config.depth not in (1, 2) or (promoted and config.depth > 1):
         raise ValueError(f"a stage's depth is 1 or 2, and 1 for 8-bit floats, not {config.depth}")
     if config.splits < 1 or config.slots < 0:
         raise ValueError(f"splits must be positive and slots at least 0, not {config.splits} and {config.slots}")
 
 
-def from_mma_core(core: MmaCore, problem: Problem) -> HopperConfig:
-    """The configuration that an `MmaCore` with the TMA mainloop stands for."""
-    (rows, columns, depth), itemsize = core.tile, problem.a.itemsize
-    if depth * itemsize not in (TILE_K_BYTES, 2 * TILE_K_BYTES):
-        row = TILE_K_BYTES // itemsize
-        raise ValueError(f"the TMA mainloop's tile is {row} or {2 * row} {problem.a.dtype} deep, not {depth}")
-    if core.shape not in (None, (64, columns, 32 // itemsize)):
-        raise ValueError(f"this tile's wgmma is {(64, columns, 32 // itemsize)}, not {core.shape}")
-    if core.warp is not None and (core.warp[1:] != (columns, depth) or core.warp[0] % 16):
-        raise ValueError(f"a wgmma warp has 16 rows or a multiple, and the tile's whole N and K, unlike {core.warp}")
-    if core.operator != "multiply_add" or core.accumulator not in (None, _sum_type(problem)):
-        raise ValueError(f"the TMA mainloop multiplies and adds in {_sum_type(problem)}, and does not saturate")
-    # A `warp` of 64 rows or more is taken as a warpgroup's share, since no warp could hold four times that.
-    share = None if core.warp is None else core.warp[0] * (4 if core.warp[0] < 64 else 1)
-    groups = rows // share if share else {64: 1, 192: 3}.get(rows, 2)
-    return HopperConfig(
-        (rows, columns),
-        groups,
-        core.cluster,
-        core.stages,
-        depth * itemsize // TILE_K_BYTES,
-        block_order=core.block_order,
-    )
-
-
-def _sum_type(problem: Problem) -> dtypes.DType:
+def sum_type(problem: Problem) -> dtypes.DType:
     return dtypes.int32 if problem.a.dtype.kind in "iu" else dtypes.float32
 
 
@@ -101,7 +76,9 @@ def is_ready(operand: View) -> bool:
     """Whether TMA can load an operand as it lies, in a form that wgmma reads."""
     rows, depth, batch = operand.strides
     contiguous = (depth == 1 and rows > 1) or (rows == 1 and depth > 1 and operand.itemsize == 2)
-    return contiguous and operand.alignment == 16 and batch >= 0 and max(operand.strides) * operand.itemsize < 2**40
+    return (
+        contiguous and operand.alignment == 16 and batch >= 0 and max(operand.strides) * operand.itemsize < _TMA_PITCH
+    )
 
 
 def for_tma(builder: Builder, operand: View) -> View:
@@ -122,7 +99,7 @@ def for_tma(builder: Builder, operand: View) -> View:
 def _launch(builder: Builder, problem: Problem, config: HopperConfig, k_tiles: int) -> None:
     problem = problem.transposed() if config.swap else problem
     a, d = problem.a, problem.d
-    if d.strides[1] != 1 or d.itemsize == 1 or config.tile[1] % 16:
+    if d.strides[1] != 1 or max(d.strides) * d.itemsize >= _TMA_PITCH or d.itemsize == 1 or config.tile[1] % 16:
         config = replace(config, slots=0)
     tiles_m, tiles_n = (ceil_div(d.shape[i], config.tile[i] * config.cluster[i]) for i in (0, 1))
     count, blocks = tiles_m * tiles_n * d.shape[2], config.blocks

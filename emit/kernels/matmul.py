@@ -15,6 +15,7 @@ from emit.dtypes import DType
 from emit.kernels import hopper_plan, tuned
 from emit.kernels.epilogue import ACTIVATIONS, Epilogue, gelu_tanh_for_bfloat16
 from emit.kernels.hopper_config import HopperConfig
+from emit.kernels.hopper_core import from_mma_core
 from emit.kernels.permute import plan_copy
 from emit.kernels.problem import Problem
 from emit.kernels.summation import plan_summation
@@ -237,7 +238,7 @@ def plan_problem(builder: Builder, problem: Problem, config: Any) -> None:
             f"this is {problem.a.dtype} on {builder.target}"
         )
     own = config is None or isinstance(config, HopperConfig)
-    hopper_plan.plan(builder, problem, config if own else hopper_plan.from_mma_core(config, problem))
+    hopper_plan.plan(builder, problem, config if own else from_mma_core(config, problem))
     builder.config = config or builder.config
 
 

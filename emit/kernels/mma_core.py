@@ -147,8 +147,11 @@ class MmaCore:
 
         `a` and `b` say whether A (M, K) and B (K, N) are "row"- or "column"-major.
         """
-        from emit.kernels.derivation import explain
+        from emit.kernels import derivation, hopper_core
 
+        if not {a, b} <= {"row", "column"}:
+            raise ValueError(f"an operand is 'row'- or 'column'-major, not {a!r} and {b!r}")
+        explain = hopper_core.explain if self.mainloop == "tma" else derivation.explain
         return explain(self, dtypes.as_dtype(dtype), a, b, arch, math)
 
     def __repr__(self) -> str:

@@ -150,7 +150,8 @@ def test_mma_core_names_the_same_kernel(cluster, majors, backend):
         ({"tile": (64, 64, 32)}, "64 or 128 float16 deep, not 32"),
         ({"tile": (64, 60, 64)}, "no float16 instruction with 60 columns"),
         ({"tile": (256, 256, 64)}, "do not fit its registers"),
-        ({"tile": (128, 256, 64), "stages": 5}, "4 of a 128x256 tile fit"),
+        ({"tile": (128, 256, 64), "stages": 5}, "4 fit; not 5"),
+        ({"tile": (64, 64, 64), "instruction": "SM90_64x64x16_F32BF16BF16_SS"}, "by SM90_64x64x16_F32F16F16_SS"),
         ({"tile": (64, 64, 64), "accumulator": "float16"}, "adds in float32"),
     ],
 )
@@ -158,6 +159,18 @@ def test_impossible_configurations_are_refused_with_the_reason(choices, message)
     a = matrix("float16", 256, 256)
     with pytest.raises(ValueError, match=message):
         emit.plan_gemm(a, a, config=emit.MmaCore(**choices, mainloop="tma"), arch="sm_90a")
+
+
+def test_explain_shows_what_was_derived():
+    text = emit.MmaCore((128, 96, 64), mainloop="tma", cluster=(1, 2)).explain("bfloat16", "row", "row")
+    assert "A_map: boxes of 64 x 64 under a 128-byte swizzle" in text
+    assert "B_map: boxes of 32 x 64 under a 64-byte swizzle" in text
+    assert "SM90_64x96x16_F32BF16BF16_SS" in text
+
+
+def test_a_pitch_past_tma_is_stored_by_threads():
+    a, out = matrix("float16", 64, 64), View(0, emit.float16, (64, 64), (2**39, 1))
+    assert "D_map" not in emit.plan_gemm(a, a, out=out, arch="sm_90a").kernels[0].source
 
 
 def test_a_new_size_does_not_recompile():
