@@ -89,7 +89,10 @@ class Scratch(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Plan:
-    """What a call will do. Slots count the arguments and then the outputs; scratch has -1, -2 and so on."""
+    """What a call will do.
+
+    Slots count the arguments and then the outputs; scratch has -1, -2 and so on.
+    """
 
     target: Target
     sms: int

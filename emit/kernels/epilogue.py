@@ -18,7 +18,7 @@ Partition: TypeAlias = Callable[[Any], Any]
 
 
 def relu(x: Tensor) -> Tensor:
-    """`max(x, 0)`."""
+    """`max(x, 0)` of a fragment, for epilogues and kernels."""
     return lang.maximum(x, 0)  # type: ignore[no-any-return]
 
 
