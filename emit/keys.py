@@ -149,7 +149,7 @@ def _items(value: Any, path: dict[int, int]) -> Hashable:
 
 def _settings(value: Any) -> Any:
     """What a trace is likely to read from a library's object. The rest, such as a model's weights, changes often."""
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ())):
         return value._version if value.numel() == 1 and not value.is_inference() else None
     public = ((name, x) for name, x in list(getattr(value, "__dict__", {}).items()) if name[0] != "_")
     return tuple([(name, x) for name, x in public if isinstance(x, int | float | str)])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from emit.kernels import hopper_plan, tuned
 from emit.kernels.epilogue import ACTIVATIONS, Epilogue, gelu_tanh_for_bfloat16
 from emit.kernels.hopper_config import HopperConfig
 from emit.kernels.hopper_core import from_mma_core
+from emit.kernels.operands import arrange, broadcast_to_result, checked_sum_type, result_shape, result_type
 from emit.kernels.permute import plan_copy
 from emit.kernels.problem import Problem
 from emit.kernels.summation import plan_summation
@@ -23,8 +23,6 @@ from emit.launch import dispatch, plan_for
 from emit.plan import Builder, Plan
 from emit.view import Scalar, View
 
-_INPUTS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64, dtypes.int8, dtypes.uint8)
-_INPUTS_TEXT = "float16, bfloat16, float32, float64, int8, uint8, complex64, complex128 or 8-bit floats"
 _ONE, _NONE = 1, ()  # the defaults, which identity tests faster than equality
 _NUMBERS = ("alpha", "beta", "scale_a", "scale_b")
 
@@ -111,7 +109,7 @@ def _split(
         c,
         *(value if kind == "array" else None for value, kind in zip(values[2:], kinds[2:], strict=True)),
     ]
-    scalars = []
+    scalars: list[Any] = []
     for value, kind in zip(values, kinds, strict=True):
         scalars += (0, 0) if kind in ("array", None) else (value.real, value.imag)
     options["kinds"] = tuple(kinds)
@@ -121,7 +119,7 @@ def _split(
 def _kind(value: Any) -> str | None:
     if value is None:
         return None
-    if not isinstance(value, int | float | numbers.Complex):  # the plain types first, which are quicker to test
+    if not issubclass(type(value), (int, float, numbers.Complex)):  # the plain types first, which are quicker to test
         return "array"
     return "complex" if value.imag else "whole" if abs(value) < 2**31 and value.real % 1 == 0 else "real"
 
@@ -141,15 +139,14 @@ def _plan(
     out_dtype, function, math, config = choices
     if a is None or b is None:
         raise TypeError(f"{'a' if a is None else 'b'} must be an array, not None")
-    sum_type = _sum_type(a, b, math)
-    shape, restore = result_shape(a, b)
+    sum_type = checked_sum_type(a, b, math)
+    inputs = a.dtype
+    shape, restore = result_shape(a, b, out)
     a, b = (a[None] if a.ndim == 1 else a), (b[:, None] if b.ndim == 1 else b)
     scaled = any(kinds[2:4])
     if scaled and a.itemsize != 1:
         raise ValueError(f"scale_a and scale_b are for 8-bit inputs, not {a.dtype}; use alpha or an epilogue")
-    dtype = _result_type(a, out, out_dtype)
-    if out is not None and out.shape != shape:
-        raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    dtype = result_type(a, out, out_dtype)
     result = out or builder.output(shape, dtype)
     for operand in (c, *epilogue_args):
         builder.allow_alias(operand, out)
@@ -158,20 +155,13 @@ def _plan(
 
     def like_result(name: str, operand: View) -> View:
         if operand.dtype.kind == "c" and sum_type.kind != "c":
-            raise TypeError(f"{name} is {operand.dtype}, but the product of {a.dtype} is real")
-        try:
-            return operand.broadcast_to(shape)[restore]
-        except ValueError:
-            raise ValueError(
-                f"{name} has shape {operand.shape}, which does not broadcast to the result's {shape}"
-            ) from None
+            raise TypeError(f"{name} is {operand.dtype}, but the product of {inputs} is real")
+        return broadcast_to_result(name, operand, shape)[restore]
 
     def number(position: int) -> Any:
         kind = kinds[position]
         if kind == "complex" and (sum_type.kind != "c" or position > 1):
-            raise TypeError(
-                f"{(*_NUMBERS, 'an epilogue argument')[min(position, 4)]} is complex, but {a.dtype} is real"
-            )
+            raise TypeError(f"{(*_NUMBERS, 'an epilogue argument')[min(position, 4)]} is complex, but {inputs} is real")
         if kind is None or sum_type.kind == "c":
             return kind and tuple(Scalar(2 * position + part, np.finfo(sum_type).dtype) for part in (0, 1))
         if sum_type.kind != "i":
@@ -242,18 +232,6 @@ def plan_problem(builder: Builder, problem: Problem, config: Any) -> None:
     builder.config = config or builder.config
 
 
-def arrange(builder: Builder, x: View) -> View:
-    """(batches..., rows, columns) as (rows, columns, batch), through a copy if the batches do not make one mode."""
-    shape = (prod(x.shape[:-2]), *x.shape[-2:])
-    flat = x.try_reshape(shape)
-    if flat is None:
-        distinct = x[(..., *(slice(None if stride else 1) for stride in x.strides[-2:]))]
-        packed = builder.scratch(distinct.shape, x.dtype)
-        plan_copy(builder, distinct, packed)
-        flat = packed.broadcast_to(x.shape).reshape(shape)
-    return flat.permute(1, 2, 0)
-
-
 def _folded(a: View, b: View, d: View, epilogue: Epilogue) -> tuple[View, View, View, Epilogue]:
     """With one `b` for all batches, the batches of `a` are just more rows, if every array's strides agree."""
     if any(x.try_reshape(-1, x.shape[-1]) is None for x in (a, d, *epilogue.operands)):
@@ -263,47 +241,6 @@ def _folded(a: View, b: View, d: View, epilogue: Epilogue) -> tuple[View, View, 
         return x.reshape(-1, x.shape[-1])
 
     return fold(a), b[(0,) * (b.ndim - 2)], fold(d), epilogue.map(fold)
-
-
-def _sum_type(a: View, b: View, math: str | None) -> DType:
-    both_fp8 = a.dtype in dtypes.FLOAT8S and b.dtype in dtypes.FLOAT8S
-    for name, x in (("a", a), ("b", b)):
-        if x.dtype not in (*_INPUTS, *dtypes.COMPLEXES, *dtypes.FLOAT8S):
-            raise TypeError(f"{name} is {x.dtype}, which is not supported; gemm takes {_INPUTS_TEXT}")
-    if a.dtype != b.dtype and not both_fp8:
-        raise TypeError(f"a is {a.dtype} and b is {b.dtype}, but they must have the same type")
-    if math not in (None, "tf32") or (math and a.dtype not in (dtypes.float32, dtypes.complex64)):
-        raise ValueError(f'math is None, or "tf32" for float32 inputs; not {math!r} for {a.dtype}')
-    if a.dtype.kind in "iu":
-        return dtypes.int32
-    return a.dtype if a.itemsize > 4 else dtypes.float32
-
-
-def _result_type(a: View, out: View | None, out_dtype: Any) -> DType:
-    default = dtypes.int32 if a.dtype.kind in "iu" else dtypes.bfloat16 if a.dtype in dtypes.FLOAT8S else a.dtype
-    dtype = (out.dtype if out else default) if out_dtype is None else dtypes.as_dtype(out_dtype)
-    if out and out.dtype != dtype:
-        raise TypeError(f"out is {out.dtype}, but out_dtype is {dtype}")
-    if (dtype.kind == "c") != (a.dtype.kind == "c") or dtype.kind == "b":
-        raise TypeError(f"the product of {a.dtype} cannot be stored as {dtype}")
-    return dtype
-
-
-def result_shape(a: View, b: View) -> tuple[tuple[int, ...], tuple[Any, ...]]:
-    """The shape that `numpy.matmul` gives, and the index that puts back the modes it drops for vectors."""
-    if not a.ndim or not b.ndim:
-        raise ValueError(f"a and b must be matrices or vectors, but their shapes are {a.shape} and {b.shape}")
-    if a.shape[-1] != b.shape[-min(2, b.ndim)]:
-        raise ValueError(
-            f"shapes {a.shape} and {b.shape} do not multiply: "
-            f"a has {a.shape[-1]} columns and b has {b.shape[-min(2, b.ndim)]} rows"
-        )
-    try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise ValueError(f"the batches of shapes {a.shape} and {b.shape} do not broadcast") from None
-    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
-    return shape, (..., *(slice(None) if x.ndim > 1 else None for x in (a, b)))
 
 
 def _scale(name: str, scale: View, shape: tuple[int, ...], mode: int) -> View:

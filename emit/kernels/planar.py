@@ -8,10 +8,9 @@ from typing import Any
 from emit import dtypes
 from emit.array import as_number
 from emit.kernels import hopper_planar
-from emit.kernels.derivation import usual_sum_type
 from emit.kernels.epilogue import Epilogue
-from emit.kernels.matmul import arrange, result_shape
 from emit.kernels.mma_core import MmaCore
+from emit.kernels.operands import arrange, broadcast_to_result, checked_sum_type, result_shape, result_type
 from emit.kernels.permute import plan_copy
 from emit.kernels.portable import plan_planes
 from emit.launch import dispatch, plan_for
@@ -110,17 +109,11 @@ def _plan(
     out_dtype, math, config = choices
     a, b = [a_real, a_imag], [b_real, b_imag]
     c, out = ([x for x in pair if x is not None] for pair in ((c_real, c_imag), (out_real, out_imag)))
-    dtype = dtypes.as_dtype(out_dtype) if out_dtype is not None else out[0].dtype if out else a_real.dtype
-    if dtype in dtypes.FLOAT8S and out_dtype is None and not out:
-        dtype = dtypes.bfloat16
-    _check(a, b, c, out, dtype, math, config)
-    shape, restore = result_shape(a_real, b_real)
-    if any(x.shape != shape for x in out):
-        raise ValueError(f"out has shape {out[0].shape}, but the result has shape {shape}")
-    try:
-        addends = [x.broadcast_to(shape)[restore] for x in c]
-    except ValueError:
-        raise ValueError(f"the planes of c, {[x.shape for x in c]}, do not broadcast to the result's {shape}") from None
+    dtype = result_type(a_real, out_real, out_dtype)
+    _check(a, b, c, out, dtype, config)
+    sum_type = checked_sum_type(a_real, b_real, math)
+    shape, restore = result_shape(a_real, b_real, out_real)
+    addends = [broadcast_to_result("c", x, shape)[restore] for x in c]
     for source, plane in zip(c, out, strict=False):
         builder.allow_alias(source, plane)
     result = out or [builder.output(shape, dtype) for _ in range(2)]
@@ -136,7 +129,7 @@ def _plan(
     a = [operand(x, d[0].shape[-2]) for x in a]
     b = [operand(x.mT if x.ndim > 1 else x, d[0].shape[-1]) for x in b]
     staged = [x if x.try_reshape(-1, *x.shape[-2:]) else builder.scratch(x.shape, dtype) for x in d]
-    alpha, beta = (tuple(Scalar(slot + part, usual_sum_type(a_real.dtype)) for part in (0, 1)) for slot in (0, 2))
+    alpha, beta = (tuple(Scalar(slot + part, sum_type) for part in (0, 1)) for slot in (0, 2))
     addends, planes = ([arrange(builder, x) for x in pair] for pair in (addends, staged))
     if config is None and real_factors and hopper_planar.serves(builder, a, b, planes, math):
         epilogues = [Epilogue(alpha=alpha[0], beta=x and beta[0], c=x) for x in addends or (None, None)]
@@ -150,7 +143,7 @@ def _plan(
     return tuple(result)
 
 
-def _check(a: list[View], b: list[View], c: list[View], out: list[View], dtype: Any, math: Any, config: Any) -> None:
+def _check(a: list[View], b: list[View], c: list[View], out: list[View], dtype: Any, config: Any) -> None:
     for name, planes in (("a", a), ("b", b), ("out", out)):
         if len({(x.shape, x.dtype) for x in planes}) > 1:
             found = " and ".join(f"{x.dtype} {x.shape}" for x in planes)
@@ -158,12 +151,6 @@ def _check(a: list[View], b: list[View], c: list[View], out: list[View], dtype: 
     if a[0].dtype not in dtypes.FLOATS or dtype not in dtypes.FLOATS or any(x.dtype.kind == "c" for x in c):
         found = ", ".join(f"{name} {x[0].dtype}" for name, x in (("a", a), ("b", b), ("c", c)) if x)
         raise TypeError(f"planes must be of real floating-point types, unlike these: {found}, result {dtype}")
-    if a[0].dtype != b[0].dtype and not {a[0].dtype, b[0].dtype} <= set(dtypes.FLOAT8S):
-        raise TypeError(f"a is {a[0].dtype} and b is {b[0].dtype}, but they must have the same type")
-    if out and out[0].dtype != dtype:
-        raise TypeError(f"out is {out[0].dtype}, but out_dtype is {dtype}")
-    if math not in (None, "tf32") or (math and a[0].dtype != dtypes.float32):
-        raise ValueError(f'math is None, or "tf32" for float32 inputs; not {math!r} for {a[0].dtype}')
     if config is not None and not isinstance(config, MmaCore):
         raise TypeError(f"config must be an emit.MmaCore, not {config!r}")
     if config is not None and config.complex == "interleaved":

@@ -89,7 +89,7 @@ Z = planes(gaussian((4, 4), 0))
         ({"a": planes(gaussian((4, 3), 0))}, "do not multiply"),
         ({"b": planes(gaussian((4, 4), 0), "float32")}, "same type"),
         ({"a": planes(gaussian((4, 4), 0), "int8")}, "floating-point"),
-        ({"c": planes(gaussian((3, 4), 0))}, "do not broadcast"),
+        ({"c": planes(gaussian((3, 4), 0))}, "does not broadcast"),
         ({"out": planes(gaussian((3, 4), 0))}, "out has shape"),
         ({"alpha": "2"}, "alpha must be"),
         ({"config": emit.MmaCore((64, 64, 32), complex="interleaved")}, "inputs are planar"),

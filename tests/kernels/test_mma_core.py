@@ -255,3 +255,9 @@ def test_strides_beyond_32_bit_addressing(pitch, backend):
     a = np.zeros((3, abs(pitch)), np.float32)[:: 1 if pitch > 0 else -1, :40]
     a[:], b = integers((3, 40), "float32", 1), integers((40, 5), "float32", 2)
     np.testing.assert_array_equal(emit.gemm(a, b, backend=backend), a @ b)
+
+
+def test_the_operator_class_follows_from_the_instruction():
+    shapes = None, (1, 1, 1), (8, 8, 4), (64, 64, 16)
+    classes = [emit.MmaCore(tile=(64, 64, 64), instruction=shape).operator_class for shape in shapes]
+    assert classes == [None, "simt", "tensor_cores", "tensor_cores"]

@@ -224,3 +224,17 @@ def test_user_instructions(backend):
 def test_an_instruction_names_only_its_operands():
     with pytest.raises(ValueError, match=r"\$b .* is no register"):
         emit.instruction("add.s32 $d, $a, $b;", outputs={"d": "int32"}, inputs={"a": "int32"})
+
+
+def test_bitwise_atomics_from_the_odd_lanes(backend):
+    @emit.kernel
+    def marks(bits):
+        bit = emit.full(1, 1, emit.uint32) << emit.lane_idx()
+        with emit.when(emit.logical_not(emit.thread_idx.x % 2 == 0) & (emit.thread_idx.y < emit.block_dim.y - 1)):
+            emit.atomic_or(bits, 0, bit)
+            emit.atomic_and(bits, 1, ~bit)
+            emit.atomic_xor(bits, 2, bit)
+
+    bits = np.array([1, 0xFFFF, 0xF], np.uint32)
+    marks.launch(bits, grid=1, block=(32, 4), backend=backend)
+    assert bits.tolist() == [0xAAAAAAAB, 0x5555, 0xAAAAAAA5]
