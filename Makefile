@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-variants test-torch test-nvrtc12 test-wheel lint soak pictures
+.PHONY: demo test test-variants test-torch test-nvrtc12 test-wheel lint soak pictures api
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -56,6 +56,10 @@ soak: $(READY)
 # The tour's own examples draw its pictures.
 pictures: $(READY)
 	cd docs/pictures && sed 's/^```.*//' ../tour.md | ../../$(BIN)/python -m doctest /dev/stdin
+
+# Records new public names, and writes docs/api.md.
+api: $(READY)
+	$(BIN)/python tests/test_public_api.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
