@@ -82,7 +82,7 @@ FAMILIES = {
         copy_of(ones(500), ones(500)),
         copy_of(make_tensor(ones(6), Layout(((2, 3),), ((3, 1),))), make_tensor(ones(6), Layout(((3, 2),), ((2, 1),)))),
     ],
-    "softmax": [softmax(2, 4096), softmax(1, 40000)],
+    "softmax": [softmax(2, 4096), softmax(1, 40000), softmax(3, 40000)],
     "attention": [
         attention(128, 640, 130, causal=False),
         attention(64, 1, 1280, sms=10),
