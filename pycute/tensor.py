@@ -183,8 +183,8 @@ def make_identity_tensor(shape: IntTuple) -> Tensor:
     return Tensor(None, layout, checked(layout.shape, lambda _: 0))
 
 
-def _all_of(shape: IntTuple) -> Coord:
-    """The slice that lists the modes of a half one by one. As in C++, a half of rank 1 stays as it is."""
+def all_modes(shape: IntTuple) -> Coord:
+    """The slice that lists the modes of a shape one by one. As in C++, one of rank 1 stays as it is."""
     return None if rank(shape) == 1 else (None,) * rank(shape)
 
 
@@ -207,7 +207,7 @@ def local_tile(tensor: Any, tiler: Tiler, coord: Coord, projection: Coord = None
     if projection is not None:
         tiler, coord = dice(projection, tiler), dice(projection, coord)
     tiles = zipped_divide(as_tensor(tensor), tiler)
-    return tiles._sliced((_all_of(tiles.shape[0]), _completed(coord, tiles.shape[1])))
+    return tiles._sliced((all_modes(tiles.shape[0]), _completed(coord, tiles.shape[1])))
 
 
 @overload
@@ -231,7 +231,7 @@ def local_partition(tensor: Any, threads: Any, thread: Any, projection: Coord = 
     if projection is not None:
         tiler, coord = dice(projection, tiler), dice(projection, coord)
     tiles = zipped_divide(as_tensor(tensor), tiler)
-    return tiles[coord, _all_of(tiles.shape[1])]
+    return tiles[coord, all_modes(tiles.shape[1])]
 
 
 def _position(threads: Layout, thread: Any) -> IntTuple:

@@ -16,7 +16,7 @@ from pycute.int_tuple import rank, size
 from pycute.inverses import left_inverse, right_inverse
 from pycute.layout import Layout, LayoutBase, cosize, flat_modes, make_layout
 from pycute.notebook import Pictured
-from pycute.tensor import Tensor
+from pycute.tensor import Tensor, all_modes
 from pycute.tiled_checks import check_thread_count, checked_thread, numbering, regrouped, static_layout
 from pycute.tiled_mma import TiledMMA
 from pycute.tiling import logical_divide, raked_product, zipped_divide
@@ -165,7 +165,7 @@ class ThrCopy:
     def partition(self, side: str, tensor: Tensor | LayoutBase) -> Any:
         """This thread's elements of `tensor`, taken as the source "S" or the destination "D"."""
         check_side(side)
-        return regrouped(tensor, _by_thread, self.copy, side)[(self.thread, None), (None,) * rank(tensor)]
+        return regrouped(tensor, _by_thread, self.copy, side)[(self.thread, None), all_modes(tensor)]
 
     def partition_S(self, tensor: Tensor | LayoutBase) -> Any:
         """The elements that this thread reads."""

@@ -227,3 +227,8 @@ def test_equal_by_value():
 def test_refusals_name_the_cause(call, message):
     with pytest.raises(LayoutError, match=message):
         call()
+
+
+def test_a_copy_of_one_mode_has_the_shape_that_cpp_gives():
+    copy = make_tiled_copy(copy_atom("UniversalCopy<uint32_t>", 8), (1,), (8,))
+    assert copy.get_slice(0).partition_D(Layout((16,))).shape == ((4, 2), (2,))
