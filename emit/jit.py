@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn, overload
 
+import numpy as np
+
 from emit import array, dtypes
 from emit.keys import fingerprint
 from emit.launch import dispatch, plan_for
@@ -59,8 +61,7 @@ class Kernel:
         **constants: Any,
     ) -> Launch:
         """What `launch` would run with the same arguments. The grid is one cluster unless given."""
-        empty = not all(grid) if isinstance(grid, Sequence) else not grid
-        arrays, _, options, marks = self._split(args, constants, (cluster if empty else grid, block, cluster))
+        arrays, _, options, marks = self._split(args, constants, (grid if np.all(grid) else cluster, block, cluster))
         return plan_for(_one_launch, arrays, options, arch, backend, marks).kernels[0]
 
     def __call__(self, *args: Any, **constants: Any) -> NoReturn:

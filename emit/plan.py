@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from emit import ir
 from emit.dtypes import as_dtype
 from emit.memory import Overlaps
@@ -223,7 +225,7 @@ class Builder:
 
 def _dim3(name: str, value: Any, least: int) -> Dim3:
     try:
-        sizes = [operator.index(size) for size in (value if isinstance(value, Sequence) else [value])]
+        sizes = [operator.index(size) for size in (value if isinstance(value, Sequence) or np.ndim(value) else [value])]
     except TypeError:
         raise TypeError(f"{name} must be an integer or up to three of them, but got {value!r}") from None
     if not 1 <= len(sizes) <= 3 or min(sizes) < least:

@@ -55,7 +55,7 @@ def hopper_gemm(A, B, C):
                 pipeline.release(k - 1)
         emit.wgmma_wait(0)
 
-        emit.barrier_sync(1, MMA.threads)  # sC lies over the stages, which the other warpgroup may still be reading.
+        emit.barrier_sync(1, MMA.threads)  # With another tile, sC could cover rows that a warpgroup still reads.
         writer = STMATRIX.get_slice(thread % MMA.threads)
         lang.copy(writer.retile_S(sums.astype(C.dtype)), writer.partition_D(sC), atom=STMATRIX)
         emit.fence_proxy_async()

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from pycute.expr import Int, maximum, minimum, where
 
+MOST_LISTED = 2**22
+
 
 @dataclass(frozen=True)
 class BlockSwizzle:
@@ -60,5 +62,9 @@ class BlockSwizzle:
         """Every tile (m, n), as visited."""
         if min(operator.index(tiles_m), operator.index(tiles_n)) < 0:
             raise ValueError(f"cannot order {tiles_m} x {tiles_n} tiles")
+        if int(tiles_m) * int(tiles_n) > MOST_LISTED:
+            raise ValueError(
+                f"{tiles_m} x {tiles_n} tiles are past the limit of 2^22 for a list; .tile() finds any one"
+            )
         tiles = (self.tile(index, int(tiles_m), int(tiles_n)) for index in range(tiles_m * tiles_n))
         return [(int(m), int(n)) for m, n in tiles]

@@ -53,3 +53,8 @@ def test_every_tile_is_visited_once_and_run_time_sizes_agree(choices):
 def test_bad_choices_are_refused(arguments):
     with pytest.raises((ValueError, TypeError), match=r"major|group|boustrophedon"):
         BlockSwizzle(*arguments)
+
+
+def test_a_list_that_would_fill_the_memory_is_refused():
+    with pytest.raises(ValueError, match="past the limit"):
+        BlockSwizzle("row").order(10**6, 10**6)

@@ -311,3 +311,8 @@ def test_a_float_keeps_its_precision_beside_float64_arrays(backend):
     for factor, wanted in ((np.float32(0.1), float(np.float32(0.1))), (0.1, 0.1)):
         scale.launch(x := np.ones(1), (factor,), grid=1, block=1, backend=backend)
         assert x[0] == wanted
+
+
+def test_a_grid_may_be_worked_out_in_numpy():
+    grid = -(-np.array([100, 50]) // 16)
+    assert put.compile(1.0, np.zeros(1), grid=grid, block=np.array([8, 4])).grid == (7, 4, 1)
