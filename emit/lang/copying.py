@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Any
 
 import pycute
@@ -84,14 +86,42 @@ def copy_async(
     while width * itemsize >= 4 and state.program.target.sm >= 80:
         repeat, i = repeats(src.numel // width)
         if masked := split_mask(where, order, width, i):
-            nbytes = expr.where(masked.shared, masked.present * itemsize, 0)
+            cut = masked.shared & (masked.present > 0) & ~masked.complete
+            nbytes = expr.where(masked.shared & masked.complete, width * itemsize, 0)
             partial = expr.bounds(nbytes)[0] < width * itemsize
             # Only 16-byte copies can bypass L1.
             instruction = memory.cp_async(src.dtype, width, cache if width * itemsize == 16 else "always", partial)
             index = order(width * i)
-            return state.issue(instruction, dst.ref(index), src.ref(index), *[nbytes][:partial], repeat=repeat)
+            state.issue(instruction, dst.ref(index), src.ref(index), *[nbytes][:partial], repeat=repeat, guard=~cut)
+            return _copy_cut_vectors(src, dst, order, width, repeat, cut, masked.present)
         width //= 2
     copy(src, dst, where=where, max_bits=max_bits)
+
+
+def _copy_cut_vectors(
+    src: Tensor, dst: Tensor, order: Layout, width: int, repeat: expr.Var | None, cut: expr.Predicate, present: expr.Int
+) -> None:
+    """Copy the vectors that an edge runs through, element by element.
+
+    cp.async could take just their first bytes, but compute-sanitizer counts that as reading all of them.
+    """
+    if cut.known is False:
+        return
+
+    def at(x: Any, vector: expr.Int) -> Any:
+        return x if repeat is None else expr.evaluate(x, {repeat: vector})
+
+    vectors = src.numel // width
+    with when(functools.reduce(operator.or_, (at(cut, vector) for vector in range(vectors)))):
+        for vector in loop(vectors, unroll=1):
+            with when(at(cut, vector)):
+                held = temporary(src.dtype, width)
+                held.fill(0)
+                each, v = repeats(width)
+                load, store = memory.load("global", src.dtype, 1, None), memory.store("shared", src.dtype, 1, None)
+                index = order(width * vector + v)
+                tracer().issue(load, held.ref(v), src.ref(index), repeat=each, guard=v < at(present, vector))
+                tracer().issue(store, dst.ref(index), held.ref(v), repeat=each)
 
 
 def cp_async_commit() -> None:
