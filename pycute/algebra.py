@@ -9,13 +9,14 @@ from pycute.compose import Refusal, compose
 from pycute.coordinates import merged
 from pycute.errors import LayoutError
 from pycute.expr import maximum
-from pycute.int_tuple import Shaped, as_size, checked, is_int, leaves, product, text, unflatten
+from pycute.int_tuple import Shaped, as_size, checked, is_int, leaves, product, text, unflatten, wrap
 from pycute.layout import (
     Layout,
     LayoutBase,
     LayoutLike,
     assemble,
     from_modes,
+    from_trees,
     has_basis,
     joined,
     lifted,
@@ -26,18 +27,22 @@ from pycute.swizzle import ComposedLayout, Swizzle
 from pycute.typing import IntTuple, Mode, Tiler
 
 
-def by_mode(operation: Callable[[Any, Any], Layout], layout: Layout, tiler: Sequence[Any]) -> list[Layout]:
-    """Apply an operation to each leading mode of a layout, with the matching entry of a tuple."""
-    if tuple in map(type, tiler):
-        checked(tiler, lambda entry: entry)  # a tiler may nest more deeply than the layout, and the result with it
-    if len(tiler) > len(layout):
+def by_mode(operation: Callable[..., Any], layout: Layout, tiler: Sequence[Any], *args: Any) -> list[Any]:
+    """Apply an operation to each leading mode of a layout, with the matching entry of a tuple, and then `args`."""
+    shape, stride = wrap(layout._shape), wrap(layout._stride)
+    if len(tiler) > len(shape):
         raise LayoutError(f"{text(tuple(tiler))} has {len(tiler)} modes, but {layout} has only {len(layout)}")
     try:
-        results = (operation(layout[i], entry) for i, entry in enumerate(tiler))
-        if layout._static:
-            return list(results)
-        with given_sizes(size for size, _ in layout._modes):
-            return list(results)
+        results = []
+        for i, entry in enumerate(tiler):
+            if type(entry) is tuple:
+                checked(tiler, lambda leaf: leaf)  # a tiler may nest more deeply than the layout
+            if layout._static:
+                results.append(operation(from_trees(shape[i], stride[i]), entry, *args))
+            else:
+                with given_sizes(size for size, _ in layout._modes):
+                    results.append(operation(layout[i], entry, *args))
+        return results
     except LayoutError as error:
         raise type(error)(f"{error}\n  That is one mode of {layout}, taken with {text(tuple(tiler))}.") from None
 
@@ -60,7 +65,7 @@ def coalesce(layout: LayoutLike, profile: IntTuple = None) -> LayoutLike:
     elif profile is not None and isinstance(profile, tuple | list):
         result = _by_profile(coalesce, layout, profile)
     else:
-        result = from_modes(merged(layout._modes), layout._static)
+        result = from_modes(merged(layout._modes, layout._static), layout._static)
     return result  # type: ignore[no-any-return]
 
 

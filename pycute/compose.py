@@ -42,7 +42,7 @@ def compose(a: Layout, b: Layout) -> Layout:
             return assemble(b._shape, step, ((b._shape, step),), a._static and b._static)
         parts = [[(size, step * stride)] for size, stride in b._modes]
     else:
-        parts = _split(merged_open(a._modes), b._modes, a._static and b._static, b)
+        parts = _split(merged_open(a._modes, a._static), b._modes, a._static and b._static, b)
     modes: list[Mode] = []
     shape, stride = _nest((b._shape,), iter(parts), modes)
     return assemble(shape[0], stride[0], modes, a._static and b._static)

@@ -29,10 +29,21 @@ from pycute.proofs import same
 from pycute.typing import Coord, IntTuple, Mode
 
 
-def merged(modes: Iterable[Mode]) -> list[Mode]:
-    """Join each leaf to the one that it continues, and drop leaves of size 1."""
+def merged(modes: Iterable[Mode], static: bool = False) -> list[Mode]:
+    """Join each leaf to the one that it continues, and drop leaves of size 1. `static` says that all are ints."""
     runs: list[Mode] = []
     end = None
+    if static:
+        for mode in modes:
+            size, stride = mode
+            if size > 1:
+                if stride == end:
+                    size, stride = runs.pop()
+                    size *= mode[0]
+                    mode = size, stride
+                runs.append(mode)
+                end = stride * size
+        return runs
     for size, stride in modes:
         if type(size) is int and size == 1:
             continue
@@ -44,9 +55,9 @@ def merged(modes: Iterable[Mode]) -> list[Mode]:
     return runs
 
 
-def merged_open(modes: Sequence[Mode]) -> list[Mode]:
+def merged_open(modes: Sequence[Mode], static: bool = False) -> list[Mode]:
     """Like `merged`, but right past the end too. The last leaf runs on for ever, so its size means nothing."""
-    return merged([*modes[:-1], (2, modes[-1][1])]) if modes else [(2, 0)]
+    return merged([*modes[:-1], (2, modes[-1][1])], static) if modes else [(2, 0)]
 
 
 def digits(index: Any, sizes: Sequence[Any]) -> list[Any]:

@@ -112,7 +112,7 @@ def shape_of(x: Any) -> IntTuple:
 
 def wrap(x: IntTuple) -> tuple[Any, ...]:
     """The modes of `x`: a bare leaf is one mode."""
-    return tuple(x) if isinstance(x, NESTED) else (x,)
+    return x if type(x) is tuple else tuple(x) if isinstance(x, NESTED) else (x,)
 
 
 def leaves(x: IntTuple, depth: int = 0) -> tuple[Any, ...]:

@@ -28,12 +28,14 @@ def _indexed(layout: Layout) -> list[Leaf]:
     """The coalesced leaves; in rising order of stride, if the strides are known."""
     found = []
     step = 1
-    for size, stride in merged(layout._modes):
+    strides = set()
+    for size, stride in merged(layout._modes, layout._static):
         found.append((stride, size, step))
+        strides.add(stride)
         step *= size
-    if not layout._static and any(type(stride) is not int for stride, _, _ in found):
+    if not layout._static and any(type(stride) is not int for stride in strides):
         return found
-    if len({stride for stride, _, _ in found}) == len(found):
+    if len(strides) == len(found):
         return sorted(found)
     # Which of two equal strides comes first shows in the result, so this is the exchange sort that C++ uses.
     for i in range(len(found)):
@@ -97,6 +99,14 @@ def right_inverse(layout: Any) -> Any:
     if has_basis(layout):
         raise _refusal("right_inverse", layout, "It gives coordinates, not offsets.")
     pending = _indexed(layout)
+    if layout._static and pending and pending[0][0] >= 0:
+        # The strides rise, so one pass finds the chain.
+        modes, end = [], 1
+        for stride, size, step in pending:
+            if stride == end:
+                modes.append((size, step))
+                end *= size
+        return from_modes(merged(modes, True), True)
     modes, end = _chain(pending)
     if not layout._static:
         facts = Facts(size for size, _ in layout._modes)

@@ -161,8 +161,9 @@ class Layout(LayoutBase):
         return offset
 
     def __getitem__(self, mode: int | slice) -> Layout:
+        shape, stride = (self._shape, self._stride) if type(self._shape) is tuple else ((self._shape,), (self._stride,))
         try:
-            return from_trees(wrap(self._shape)[mode], wrap(self._stride)[mode])
+            return from_trees(shape[mode], stride[mode])
         except IndexError:
             raise IndexError(f"{self} has no mode {mode}: its rank is {len(self)}") from None
 
@@ -255,8 +256,10 @@ def _int_offset(coord: Any, shape: IntTuple, stride: IntTuple) -> int | None:
     if type(coord) is not tuple or type(shape) is not tuple or len(coord) != len(shape):
         return None
     total = 0
-    for i, c in enumerate(coord):
+    i = 0
+    for c in coord:
         s, d = shape[i], stride[i]
+        i += 1
         if type(c) is not int:
             inner = _int_offset(c, s, d)
             if inner is None:
@@ -267,10 +270,14 @@ def _int_offset(coord: Any, shape: IntTuple, stride: IntTuple) -> int | None:
         elif c < 0:
             return None
         else:
-            if tuple in map(type, s):
-                s, d = leaves(s), leaves(d)
-            size = step = 0
-            for size, step in zip(s, d):  # noqa: B905
+            for size in s:
+                if type(size) is not int:
+                    s, d = leaves(s), leaves(d)
+                    break
+            size = step = k = 0
+            for size in s:
+                step = d[k]
+                k += 1
                 total += c % size * step
                 c //= size
             total += c * size * step
@@ -309,7 +316,7 @@ def assemble(shape: IntTuple, stride: IntTuple, modes: Sequence[Mode], static: b
 def from_trees(shape: IntTuple, stride: IntTuple) -> Layout:
     """A layout from a shape and a stride that are known to be well formed."""
     if type(shape) is not tuple:
-        return assemble(shape, stride, ((shape, stride),), False)
+        return assemble(shape, stride, ((shape, stride),), type(shape) is type(stride) is int)
     modes: list[Mode] = []
     if _gather_ints(shape, stride, modes, 0):
         return assemble(shape, stride, modes, True)
@@ -318,7 +325,10 @@ def from_trees(shape: IntTuple, stride: IntTuple) -> Layout:
 
 def from_modes(modes: Sequence[Mode], static: bool = False) -> Layout:
     """The flat layout of these leaves: bare if there is one, and `1:0` if there is none."""
-    if len(modes) > 1:
+    if len(modes) == 2:  # far quicker than zip
+        (s, d), (t, e) = modes
+        return assemble((s, t), (d, e), modes, static)
+    if len(modes) > 2:
         shape, stride = zip(*modes)  # noqa: B905
         return assemble(shape, stride, modes, static)
     size, step = mode = modes[0] if modes else (1, 0)

@@ -10,13 +10,14 @@ from pycute.compact import make_ordered_layout
 from pycute.compose import Refusal, compose
 from pycute.coordinates import merged
 from pycute.errors import LayoutError
-from pycute.int_tuple import Shaped, as_size, checked, product_each, text
+from pycute.int_tuple import NESTED, Shaped, as_size, checked, product_each, text
 from pycute.layout import Layout, LayoutLike, assemble, from_modes, from_trees, has_basis, joined, lifted, not_a_layout
 from pycute.proofs import HOW_TO_DECLARE, ceil_quotient, quotient
 from pycute.properties import first_missing
 from pycute.swizzle import ComposedLayout, Swizzle
-from pycute.typing import IntTuple, Tiler
+from pycute.typing import IntTuple, Mode, Tiler
 
+Split = Callable[[Layout, Any], Layout]  # a divide or a product of one mode
 _UNIT = Layout(1, 0)
 
 
@@ -29,14 +30,37 @@ def _tile(name: str, layout: Layout, tiler: Any) -> Layout:
     return assemble(size, stride, ((size, stride),), False)
 
 
+def _divide_evenly(modes: list[Mode], tile: int) -> Layout | None:
+    """The division, if the tile is some whole leaves and a factor of the next."""
+    for i, (size, stride) in enumerate(modes):
+        if size % tile == 0:
+            first, second = modes[:i], modes[i + 1 :]
+            first.append((tile, stride))
+            if size > tile:
+                second.insert(0, (size // tile, stride * tile))
+            return _pair(from_modes(first, True), from_modes(second, True))
+        if tile % size:
+            break
+        tile //= size
+    return None
+
+
+def _pair(a: Layout, b: Layout) -> Layout:
+    return assemble((a._shape, b._shape), (a._stride, b._stride), [*a._modes, *b._modes], a._static and b._static)
+
+
 def _divide(a: Layout, tiler: Any) -> Layout:
-    if type(tiler) is int and tiler > 1 and len(a._modes) == 1 and a._static:
-        # The everyday case, for which nothing can go wrong.
-        size, stride = a._modes[0]
-        rest = (-(-size // tiler), stride * tiler) if size > tiler else (1, 0)
-        return assemble((tiler, rest[0]), (stride, rest[1]), ((tiler, stride), rest), True)
+    if type(tiler) is int and tiler > 1 and a._static:
+        # The everyday cases, in which nothing can go wrong.
+        if len(a._modes) == 1:
+            size, stride = a._modes[0]
+            rest = (-(-size // tiler), stride * tiler) if size > tiler else (1, 0)
+            return assemble((tiler, rest[0]), (stride, rest[1]), ((tiler, stride), rest), True)
+        even = _divide_evenly(merged(a._modes, True), tiler)
+        if even is not None:
+            return even
     b = _tile("a divide", a, tiler)
-    extents = [size for size, _ in (a._modes if len(a._modes) == 1 else merged(a._modes))] or [1]
+    extents = [size for size, _ in (a._modes if len(a._modes) == 1 else merged(a._modes, a._static))] or [1]
     try:
         try:
             return _divide_within(a, b, extents)
@@ -53,7 +77,7 @@ def _divide_within(a: Layout, b: Layout, extents: list[Any]) -> Layout:
     modes, exact = complement_modes(b, extents)
     if not modes and not a._static and has_basis(a):
         modes = [(1, b.cosize())]
-    both = joined((b, from_modes(modes, a._static and b._static)))
+    both = _pair(b, from_modes(modes, a._static and b._static))
     missing = None if exact else first_missing(both, a.size())
     if missing is not None:
         raise Refusal(f"Coverage: the tiles of B, placed at {both[1]}, miss index {missing} of A.")
@@ -70,7 +94,7 @@ def _multiply(a: Layout, tiler: Any) -> Layout:
             raise Refusal("B must give offsets, but it has basis strides.")
         places = from_modes(complement_modes(a, (a.size() * b.cosize(),))[0], a._static and b._static)
         try:
-            return joined((a, compose(places, b)))
+            return _pair(a, compose(places, b))
         except Refusal as refusal:
             raise Refusal(
                 f"B cannot be composed with A's complement; below, A is that, {places}.\n  {refusal}"
@@ -79,22 +103,22 @@ def _multiply(a: Layout, tiler: Any) -> Layout:
         raise refusal.of("logical_product", a, b) from None
 
 
-def _logical(split: Callable[[Layout, Any], Layout], layout: Layout, tiler: Tiler) -> Layout:
+def _logical(layout: Layout, tiler: Tiler, split: Split) -> Layout:
     if tiler is None:
         return layout
-    if not isinstance(tiler, tuple | list):
+    if not isinstance(tiler, NESTED):
         return split(layout, tiler)
-    modes = by_mode(lambda mode, entry: _logical(split, mode, entry), layout, tiler)
+    modes = by_mode(_logical, layout, tiler, split)
     return joined(modes + [layout[i] for i in range(len(tiler), len(layout))])
 
 
-def _halves(split: Callable[[Layout, Any], Layout], layout: Layout, tiler: Tiler) -> tuple[Any, Any, Any, Any]:
+def _halves(layout: Layout, tiler: Tiler, split: Split) -> tuple[Any, Any, Any, Any]:
     """The shape and stride of all the first halves, and then of all the second halves."""
     if tiler is None:
         # As in C++, a mode of rank 2 counts as split already.
-        pair = layout if len(layout) == 2 else joined((_UNIT, layout))
-    elif isinstance(tiler, tuple | list):
-        parts: Any = by_mode(lambda mode, entry: _halves(split, mode, entry), layout, tiler)  # type: ignore[arg-type,return-value]
+        pair = layout if len(layout) == 2 else _pair(_UNIT, layout)
+    elif isinstance(tiler, NESTED):
+        parts = by_mode(_halves, layout, tiler, split)
         s0, d0, s1, d1 = zip(*parts) if parts else ((), (), (), ())  # noqa: B905
         if len(tiler) < len(layout):
             rest = layout[len(tiler) :]
@@ -105,9 +129,9 @@ def _halves(split: Callable[[Layout, Any], Layout], layout: Layout, tiler: Tiler
     return pair._shape[0], pair._stride[0], pair._shape[1], pair._stride[1]
 
 
-def _gathered(split: Callable[[Layout, Any], Layout], layout: Layout, tiler: Tiler, unpack: int) -> Layout:
+def _gathered(split: Split, layout: Layout, tiler: Tiler, unpack: int) -> Layout:
     """The two halves, of which the last `unpack` have their modes listed one by one."""
-    s0, d0, s1, d1 = _halves(split, layout, tiler)
+    s0, d0, s1, d1 = _halves(layout, tiler, split)
     if unpack < 2 or type(s0) is not tuple or len(s0) == 1:
         s0, d0 = (s0,), (d0,)
     if unpack < 1 or type(s1) is not tuple or len(s1) == 1:
@@ -128,7 +152,7 @@ def logical_divide(layout: LayoutLike, tiler: Tiler) -> LayoutLike:
     >>> print(logical_divide(Layout((8, 6)), (4, 3)))
     ((4,2),(3,2)):((1,4),(8,24))
     """
-    result = _logical(_divide, layout, tiler) if isinstance(layout, Layout) else lifted(logical_divide, layout, tiler)
+    result = _logical(layout, tiler, _divide) if isinstance(layout, Layout) else lifted(logical_divide, layout, tiler)
     return result  # type: ignore[return-value]
 
 
@@ -170,7 +194,7 @@ def logical_product(block: LayoutLike, tiler: Tiler) -> LayoutLike:
     elif isinstance(tiler, ComposedLayout):
         result = _multiply_swizzled(block, tiler)
     else:
-        result = _logical(_multiply, block, tiler)
+        result = _logical(block, tiler, _multiply)
     return result  # type: ignore[no-any-return]
 
 

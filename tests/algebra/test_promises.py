@@ -344,3 +344,10 @@ def test_the_regrouped_forms_keep_the_same_leaves(kind, pair):
 
     logical, zipped, tiled, flat = map(found, ("logical", "zipped", "tiled", "flat"))
     assert zipped == tiled == flat and (logical and sorted(logical)) == (zipped and sorted(zipped))
+
+
+def test_soak_an_integer_divides_as_its_layout_does():
+    rng = random.Random(0)
+    for _ in range(SOAK_CASES):
+        a, n = random_layout(rng, 256), rng.choice([2, 3, 4, 6, 8, 12, 16, 24])
+        assert attempt(pycute.logical_divide, a, n) == attempt(pycute.logical_divide, a, Layout(n)), (a, n)
