@@ -105,6 +105,7 @@ def torch_functions():
 
 def namespaces():
     found = {m.__name__: {name: getattr(m, name) for name in m.__all__} for m in (pycute, strategies, emit, emit.lang)}
+    found["pycute"]["copy"] = pycute.copy  # public, but kept out of star imports
     return found | {"emit.torch": torch_functions()}
 
 
