@@ -46,10 +46,14 @@ def microseconds(work: Work, config: HopperConfig, splits: int, blocks: int, sms
     traffic = work.input_bytes + 0.78 * result_bytes * (waves - 1) / waves
     streaming = traffic / 3.18e6 * (1 + 0.13 * (readers / (rows + columns) - 1))
 
+    fills_sm = (config.stages or 0) * config.stage_bytes > HALF_SHARED_BYTES
+    if fills_sm and sms < 2 * blocks < 2 * sms:  # Back to back, such launches stream more slowly on part of the card.
+        streaming *= 1 + 0.35 * max(0, 0.85 - busy)
+
     total = 1.2 + (0.22 if cm * cn > 1 else 0) + _norm(4.7, computing, streaming)
     tile_bytes = min(tile_m, rows) * min(tile_n, columns) * itemsize
     total += tile_bytes / (51e3 if config.slots else 12e3) + result_bytes / waves / 9.93e6
-    if (config.stages or 0) * config.stage_bytes > HALF_SHARED_BYTES:  # It starts only when the last kernel has gone.
+    if fills_sm:  # It starts only when the last kernel has gone.
         total += 0.463 * max(0, 2 * busy - 1) + 1.06 * min(1, streaming / 10) * sqrt(busy)
     return total + (1.4 + result_bytes / 2.37e6 if splits > 1 else 0)
 
