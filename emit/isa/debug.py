@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from emit.sim.operands import Registers, Step
 
 MAX_PRINTED = 32  # CUDA's printf ignores further arguments
+_STDIO = "#ifndef __CUDACC_RTC__  // NVRTC has printf built in, and no headers.\n#include <stdio.h>\n#endif"
 _CONVERSION = re.compile(r"%(?:%|(?P<style>[-+ #0]*[0-9]*(?:\.[0-9]*)?)(?P<length>ll?)?(?P<letter>[diuxXceEfFgG]))?")
 _ESCAPES = {ord("\n"): r"\n", ord("\t"): r"\t", ord('"'): r"\"", ord("\\"): r"\\"}
 
@@ -68,7 +69,7 @@ def printf(format: str, dtypes: tuple[DType, ...]) -> Instruction:
             print(_formatted(format, tuple(column[lane] for column in columns)), end="")
 
     arguments = ", ".join([_c_string(format), *(f"${name}" for name in operands)])
-    return Instruction("printf", operands, statement=f"printf({arguments})", effect=effect)
+    return Instruction("printf", operands, statement=f"printf({arguments})", support=(_STDIO,), effect=effect)
 
 
 @functools.cache

@@ -157,3 +157,11 @@ def test_a_wgmma_kernel_builds_with_the_usual_arch_flag(tmp_path):
     a = np.zeros((64, 64), np.float16)
     emit.plan_gemm(a, a, arch="sm_90a").kernels[0].export(tmp_path / "kernel.cu")
     subprocess.run(["nvcc", "-arch=sm_90a", "-c", "kernel.cu"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_kernel_that_prints_builds_with_nvcc_and_nvrtc(tmp_path):
+    compiled = emit.kernel(lambda n: emit.printf("{}", n)).compile(1, block=1, arch="sm_80")
+    assert "vprintf" in compiled.ptx
+    compiled.export(tmp_path / "kernel.cu")
+    subprocess.run(["nvcc", "-arch=sm_80", "-c", "kernel.cu"], cwd=tmp_path, check=True)
