@@ -1,8 +1,11 @@
 import functools
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import emit
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -21,6 +24,16 @@ def has_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except emit.CompileError:
+        if sys.platform == "darwin":
+            pytest.skip("macOS has no NVRTC")
+        raise
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from emit.kernels.derivation import FMA, derive, usual_instruction, usual_sum_type
-from emit.kernels.mma_core import MmaCore
+from emit.kernels.mma_core import MmaCore, Shape
 from emit.kernels.staging import Source
 from emit.target import Target
 from pycute.expr import ceil_div
@@ -53,17 +53,8 @@ def default_core(
     a: Source, b: Source, planes: int, sizes: tuple[int, int, int], target: Target, sms: int, math: str | None
 ) -> MmaCore:
     """The tile that fits an SM and lets the busiest one finish soonest. `sizes` are M, N and the number of batches."""
-    sums, (m, n, batches) = usual_sum_type(a.dtype), sizes
-    instruction = usual_instruction(a.dtype, target, math, sums)
-    kind = instruction != FMA, sums.itemsize, planes
-    asynchronous = target.sm >= 80 and all(x.vector * x.dtype.itemsize >= 4 for x in (a, b))
-    options = (TUNED_TILES.get(kind, []) if asynchronous and target.sm in (80, 90) else []) + TILES[kind]
-
-    def duration(option: Option) -> float:
-        blocks = ceil_div(m, option.tile[0]) * ceil_div(n, option.tile[1]) * batches
-        return -(-int(blocks) // sms) * option.tile[0] * option.tile[1] / option.speed
-
-    ranked, cores = sorted(options, key=duration), []
+    instruction, asynchronous, options = _options(a, b, planes, target, math)
+    ranked, cores = sorted(options, key=lambda option: _load(option, sizes, sms)), []
     for tile, warp, pipelines, _ in ranked[: ranked.index(options[-1]) + 1]:
         if not asynchronous and instruction != FMA and warp == (64, 64):
             warp = 64, 32  # The next tile needs registers too.
@@ -76,3 +67,37 @@ def default_core(
             if design.shared_bytes * RESIDENT_THREADS <= target.shared_bytes * design.mma.threads:
                 return core
     return cores[-1]
+
+
+def default_splits(
+    a: Source, b: Source, sizes: tuple[int, int, int], target: Target, sms: int, math: str | None
+) -> int:
+    """Into how many equal parts to cut the K of one real product of M x N x K, so that more SMs have work."""
+    (m, n, k), sum_bytes = sizes, usual_sum_type(a.dtype).itemsize
+    instruction, _, options = _options(a, b, 1, target, math)
+    # Multiply-adds that an SM does in a microsecond, and below, bytes that memory moves: roughly, on an H100.
+    rate = 2e5 if instruction == FMA or sum_bytes == 8 else 3e6 / a.dtype.itemsize
+
+    def microseconds(splits: int) -> float:
+        product = min(_load(option, (m, n, splits), sms) for option in options) * (k / splits + 32) / rate
+        return product if splits == 1 else 1.05 * product + 3 + 2 * splits * m * n * sum_bytes / 2.5e6
+
+    return min(
+        (1, *(splits for splits in range(2, min(sms, k // 256) + 1) if k % (32 * splits) == 0)), key=microseconds
+    )
+
+
+def _options(a: Source, b: Source, planes: int, target: Target, math: str | None) -> tuple[Shape, bool, list[Option]]:
+    """The instruction, whether cp.async can load both operands, and the tiles."""
+    sums = usual_sum_type(a.dtype)
+    instruction = usual_instruction(a.dtype, target, math, sums)
+    kind = instruction != FMA, sums.itemsize, planes
+    asynchronous = target.sm >= 80 and all(x.vector * x.dtype.itemsize >= 4 for x in (a, b))
+    tuned = TUNED_TILES.get(kind, []) if asynchronous and target.sm in (80, 90) else []
+    return instruction, asynchronous, tuned + TILES[kind]
+
+
+def _load(option: Option, sizes: tuple[int, int, int], sms: int) -> float:
+    """How many sums the busiest SM has, weighted by how slow this tile is."""
+    (rows, columns), (m, n, batches) = option.tile, sizes
+    return int(ceil_div(ceil_div(m, rows) * ceil_div(n, columns) * batches, sms)) * rows * columns / option.speed

@@ -93,8 +93,8 @@ def hopper_gemm(
 
 def multiplier(a: dtypes.DType, b: dtypes.DType, columns: int, warpgroups: int) -> TiledMMA:
     """Warpgroups stacked along M, each with a wgmma as wide as the tile."""
-    types = ("tfloat32" if dtype == dtypes.float32 else dtype.name for dtype in (a, b))
-    return TiledMMA(wgmma_atom(columns, *types), (warpgroups, 1, 1))
+    a_type, b_type = ("tfloat32" if dtype == dtypes.float32 else dtype.name for dtype in (a, b))
+    return TiledMMA(wgmma_atom(columns, a_type, b_type), (warpgroups, 1, 1))
 
 
 def _stage_layout(operand: Tensor, rows: int, tile_k: int, stages: int) -> Any:

@@ -13,7 +13,7 @@ from emit.kernels.hopper_config import TILE_K_BYTES, UNSHARED, HopperConfig
 from emit.kernels.hopper_store import ROWS, pieces
 from emit.kernels.permute import plan_copy
 from emit.kernels.problem import Problem
-from emit.kernels.summation import plan_summation
+from emit.kernels.summation import split_sums
 from emit.plan import Builder
 from emit.target import MAX_CLUSTER, Target
 from emit.view import NARROW, View
@@ -33,16 +33,12 @@ def plan(builder: Builder, problem: Problem, config: HopperConfig | None = None)
     problem = problem._replace(a=for_tma(builder, problem.a), b=for_tma(builder, problem.b))
     config = config or choose(problem, builder.sms)
     check(config, problem, builder.target)
-    m, n, k, batches = problem.sizes
-    k_tiles = ceil_div(k * problem.a.itemsize, config.depth * TILE_K_BYTES)
+    k_tiles = ceil_div(problem.a.shape[1] * problem.a.itemsize, config.depth * TILE_K_BYTES)
     builder.config = config = replace(config, splits=min(config.splits, k_tiles))
     if config.splits == 1:
         return _launch(builder, problem, config, k_tiles)
-    dtype = sum_type(problem)
-    partials = builder.scratch((batches, config.splits, m, round_up(n, 4)), dtype)
-    flat = partials.reshape(batches * config.splits, m, -1).permute(1, 2, 0)
-    _launch(builder, problem._replace(d=flat, epilogue=Epilogue()), config, k_tiles)
-    plan_summation(builder, partials.permute(2, 3, 1, 0), problem.d, problem.epilogue, dtype)
+    with split_sums(builder, problem, config.splits, sum_type(problem)) as partials:
+        _launch(builder, problem._replace(d=partials, epilogue=Epilogue()), config, k_tiles)
 
 
 def check(config: HopperConfig, problem: Problem, target: Target) -> None:

@@ -10,14 +10,15 @@ from typing import Any
 import pycute
 from emit import dtypes, lang
 from emit.jit import kernel
-from emit.kernels.default_cores import default_core
-from emit.kernels.derivation import Derivation, derive
+from emit.kernels.default_cores import default_core, default_splits
+from emit.kernels.derivation import Derivation, derive, usual_sum_type
 from emit.kernels.epilogue import Epilogue, Partition
 from emit.kernels.hopper_plan import for_tma
 from emit.kernels.mainloops import MAINLOOPS, Planes, Product, add_slices, is_near
 from emit.kernels.mma_core import MmaCore
 from emit.kernels.problem import Problem
 from emit.kernels.staging import Source, thread_map
+from emit.kernels.summation import split_sums
 from emit.lang import Tensor
 from emit.plan import Builder
 from emit.target import REGISTER_FILE
@@ -125,6 +126,14 @@ def plan(builder: Builder, problem: Problem, config: MmaCore | None) -> None:
         raise ValueError(f"the config is for {config.complex} complex numbers, but the inputs are {a.dtype}")
     if interleaved:
         epilogue = replace(epilogue, c=None, arguments=() if epilogue.c is None else _parts(epilogue.c))
+    elif config is None and d.shape[2] == 1:
+        sources = Source.of([a]), Source.of([b])
+        splits = default_splits(*sources, problem.sizes[:3], builder.target, builder.sms, problem.math)
+        if splits > 1:
+            # The parts of K become batches.
+            a, b = (x.reshape(x.shape[0], splits, -1).permute(0, 2, 1) for x in (a, b))
+            with split_sums(builder, problem, splits, usual_sum_type(a.dtype)) as partials:
+                return plan_planes(builder, [a], [b], [partials], Epilogue(), problem.math, None)
     plan_planes(builder, _parts(a), _parts(b), _parts(d), epilogue, problem.math, config)
 
 

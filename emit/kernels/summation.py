@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from emit import lang
 from emit.dtypes import DType
 from emit.jit import kernel
 from emit.kernels.epilogue import Epilogue
+from emit.kernels.problem import Problem
 from emit.lang import Tensor
 from emit.plan import Builder
 from emit.view import View
-from pycute import Layout, ceil_div, copy_atom, idx2crd, local_tile, make_identity_tensor, make_tiled_copy
+from pycute import Layout, ceil_div, copy_atom, idx2crd, local_tile, make_identity_tensor, make_tiled_copy, round_up
 
 _COPY = make_tiled_copy(copy_atom("UniversalCopy<uint32_t>", 32), Layout((4, 32), (32, 1)), Layout((1, 4)))
 
@@ -43,3 +46,12 @@ def sum_splits(partials: Tensor | None, D: Tensor, epilogue: Epilogue, *, dtype:
 def plan_summation(builder: Builder, partials: View | None, d: View, epilogue: Epilogue, dtype: DType) -> None:
     blocks = ceil_div(d.shape[0], _COPY.tile_shape[0]) * ceil_div(d.shape[1], _COPY.tile_shape[1]) * d.shape[2]
     builder.launch(sum_splits, partials, d, epilogue, grid=blocks, block=_COPY.threads, dtype=dtype)
+
+
+@contextlib.contextmanager
+def split_sums(builder: Builder, problem: Problem, splits: int, dtype: DType) -> Iterator[View]:
+    """Scratch, (M, N, split and batch), for the caller's launch to fill. The launch that adds it up follows."""
+    m, n, _, batches = problem.sizes
+    partials = builder.scratch((batches, splits, m, round_up(n, 4)), dtype)
+    yield partials.reshape(batches * splits, m, -1).permute(1, 2, 0)
+    plan_summation(builder, partials.permute(2, 3, 1, 0), problem.d, problem.epilogue, dtype)

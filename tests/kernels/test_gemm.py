@@ -166,6 +166,17 @@ def test_tf32_rounds_its_inputs_and_only_when_asked(backend):
     assert (emit.gemm(a, b, math="tf32", backend=backend) == 1 + 2.0**-10).all()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "arch"), [("float32", None), ("float64", None), ("int8", "sm_80"), ("float16", "sm_75")]
+)
+@pytest.mark.parametrize("n", [1, 30])
+def test_a_long_k_is_split_on_every_architecture(dtype, arch, n, backend):
+    a, b, c = small(21, 2048, dtype=dtype), small(2048, n, dtype=dtype), small(n, dtype=dtype)
+    assert emit.plan_gemm(a, b, c, arch=arch).kernels[-1].name == "sum_splits_kernel"
+    d = emit.gemm(a, b, c, beta=2, epilogue="relu", arch=arch, backend=backend)
+    np.testing.assert_array_equal(d, np.maximum(wide(a) @ wide(b) + 2 * c, 0))
+
+
 A, B = np.ones((4, 8), np.float16), np.ones((8, 6), np.float16)
 
 
