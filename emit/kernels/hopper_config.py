@@ -28,7 +28,6 @@ class HopperConfig:
     splits: int = 1  # of K, among blocks whose sums a second kernel adds in order
     swap: bool = False  # compute the transpose, so that the tile's narrow side lies along M
     slots: int = 2  # a warp's staging buffers for results; with none it stores straight from registers
-    overlap: bool = True  # hold a tile's results in registers, and store them while multiplying the next
     block_order: BlockSwizzle | None = None
 
     @property

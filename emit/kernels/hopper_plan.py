@@ -104,7 +104,7 @@ def _launch(builder: Builder, problem: Problem, config: HopperConfig, k_tiles: i
     clusters = min(count, max(1, builder.sms // blocks))
 
     delay = 0
-    if config.overlap and count > clusters and a.dtype not in dtypes.FLOAT8S:
+    if count > clusters and a.dtype not in dtypes.FLOAT8S:
         room = config.free_registers
         for piece in reversed(pieces(config, d.dtype)):
             room -= piece.width * ROWS // 32 * d.itemsize // 4
@@ -114,7 +114,7 @@ def _launch(builder: Builder, problem: Problem, config: HopperConfig, k_tiles: i
     # What the kernel does not depend on is left out, so that it is compiled once.
     order = config.block_order or BlockSwizzle("column", 8)
     stages = config.stages or config.most_stages(builder.target.shared_bytes)
-    compiled = replace(config, stages=stages, splits=1, swap=False, overlap=True, block_order=order)
+    compiled = replace(config, stages=stages, splits=1, swap=False, block_order=order)
     schedule = Schedule(
         tiles_m, tiles_n, count if d.shape[2] > 1 else None, config.splits if config.splits > 1 else None
     )

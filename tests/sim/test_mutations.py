@@ -68,7 +68,7 @@ FAMILIES = {
         gemm(512, 64, 192, HopperConfig((128, 64), cluster=(2, 1), stages=2)),
         gemm(192, 131, 128, HopperConfig((64, 128), 1, stages=2, slots=1)),
         gemm(192, 64, 384, HopperConfig((64, 64), 1, stages=2), "float8_e4m3fn"),
-        gemm(64, 64, 64, HopperConfig((64, 64), 1, stages=2, overlap=False), c=ones(64)),
+        gemm(64, 64, 64, HopperConfig((64, 64), 1, stages=2), c=ones(64)),
         gemm(8, 64, 256, HopperConfig((64, 8), 1, swap=True, splits=2, slots=0)),
     ],
     "portable": [
