@@ -49,6 +49,8 @@ def microseconds(work: Work, config: HopperConfig, splits: int, blocks: int, sms
     fills_sm = (config.stages or 0) * config.stage_bytes > HALF_SHARED_BYTES
     if fills_sm and sms < 2 * blocks < 2 * sms:  # Back to back, such launches stream more slowly on part of the card.
         streaming *= 1 + 0.35 * max(0, 0.85 - busy)
+    if not fills_sm and sms < blocks < 1.5 * sms:  # The few blocks of its second wave have too little in flight.
+        streaming *= 1.12
 
     total = 1.2 + (0.22 if cm * cn > 1 else 0) + _norm(4.7, computing, streaming)
     tile_bytes = min(tile_m, rows) * min(tile_n, columns) * itemsize
