@@ -49,10 +49,12 @@ def is_int(x: object) -> bool:
     return isinstance(x, Integer) or (is_sympy(x) and x.is_integer is not False and not x.is_Float)  # type: ignore[attr-defined]
 
 
-def text(x: Any) -> str:
-    """As CuTe prints it: `(4,(2,3))`."""
+def text(x: Any, depth: int = 0) -> str:
+    """As CuTe prints it: `(4,(2,3))`. Errors show what they were given, so this refuses what is far too deep."""
     if isinstance(x, NESTED):
-        return f"({','.join(map(text, x))})"
+        if depth > 2 * MAX_DEPTH:
+            raise _too_deep()
+        return f"({','.join([text(mode, depth + 1) for mode in x])})"
     return "_" if x is None else str(x)
 
 

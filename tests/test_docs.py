@@ -1,18 +1,23 @@
-"""Every Python block of the manual runs. The blocks of a page share one namespace."""
+"""The manual's Python blocks and command lines run. The blocks of a page share one namespace."""
 
 import doctest
 import re
+import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
-def blocks(page):
+def blocks(page, language="python"):
     text = page.read_text(encoding="utf-8")
-    for found in re.finditer(r"^```python\n(.*?)^```$", text, re.MULTILINE | re.DOTALL):
+    for found in re.finditer(rf"^```{language}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL):
         yield text.count("\n", 0, found.start(1)), found[1]
 
 
@@ -31,6 +36,36 @@ def test_examples_run(page, tmp_path, monkeypatch):
             assert not runner.run(test, clear_globs=False).failed
         else:
             exec(compile("\n" * line + code, page.name, "exec"), names)
+
+
+def commands():
+    """The manual's calls of our own programs. Its other commands are `make` targets and tests, which CI runs."""
+    lines = (line for page in PAGES for _, code in blocks(page, "sh") for line in code.splitlines())
+    found = {tuple(shlex.split(line, comments=True)[2:]) for line in lines if line.startswith("python -m ")}
+    return sorted(found)
+
+
+@pytest.mark.filterwarnings("ignore:running in the simulator")
+@pytest.mark.parametrize("command", commands(), ids=" ".join)
+def test_commands_run(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "AB":
+        np.save(name, np.eye(8, dtype=np.float16))
+    if "bench" in command:  # It takes a GPU for a minute, so here it only reports on a stored run.
+        command = (*command, "--load", str(ROOT / "tests" / "data" / "bench.json"))
+    monkeypatch.setattr(sys, "argv", list(command))
+    monkeypatch.delitem(sys.modules, f"{command[0]}.__main__", raising=False)
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_module(command[0], run_name="__main__")
+    assert not stop.value.code
+
+
+def test_transcripts_are_true():
+    transcripts = "".join(code for page in PAGES for _, code in blocks(page, "console"))
+    shown = re.findall(r"^\$ python (.*)\n((?:[^$].*\n)*)", transcripts, re.MULTILINE)
+    assert len(shown) == transcripts.count("$ ") > 0
+    for command, output in shown:
+        assert subprocess.check_output([sys.executable, *shlex.split(command)], text=True, cwd=ROOT) == output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -164,3 +164,12 @@ def test_import_loads_only_the_standard_library():
     code = "import sys, pycute; pycute.local_tile(pycute.Layout((8, 8)), (4, 4), 1); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "pycute.tensor" in loaded and not {"numpy", "sympy", "rich", "emit"} & set(loaded)
+
+
+@pytest.mark.parametrize("name", ["coalesce", "composition", "logical_divide", "zipped_product"])
+def test_a_tiler_too_deep_to_print_names_the_limit(name):
+    tiler = 2
+    for _ in range(3000):
+        tiler = (tiler,)
+    with pytest.raises(pycute.LayoutError, match="limit of 32"):
+        getattr(pycute, name)(pycute.Layout(4), tiler)
