@@ -174,11 +174,10 @@ def test_a_pitch_past_tma_is_stored_by_threads():
 
 
 def test_a_new_size_does_not_recompile():
-    config = HopperConfig((128, 128))
-    plans = [
-        emit.plan_gemm(matrix("float16", m, k), matrix("float16", k, 256), config=config, arch="sm_90a")
-        for m, k in [(128, 64), (777, 4008), (5, 8)]
-    ]
+    options = {"config": HopperConfig((128, 128)), "arch": "sm_90a", "backend": "sim"}
+    with emit.simulated_gpu(sms=132):
+        sizes = [(128, 64), (777, 4008), (5, 8)]
+        plans = [emit.plan_gemm(matrix("float16", m, k), matrix("float16", k, 256), **options) for m, k in sizes]
     assert len({plan.kernels[0].source for plan in plans}) == 1
 
 
