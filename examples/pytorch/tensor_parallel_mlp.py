@@ -45,4 +45,5 @@ for part, tensor in zip(split, whole, strict=True):
     torch.testing.assert_close(part.grad.full_tensor(), tensor.grad, rtol=1e-3, atol=1e-3)
 if dist.get_rank() == 0:
     print(f"{processes} processes on {device}: the result and the gradients match those of one process")
+dist.barrier()  # gloo's threads may still be letting go of tensors, and abort if Python is exiting by then.
 dist.destroy_process_group()

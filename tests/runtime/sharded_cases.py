@@ -21,6 +21,7 @@ def main():
             torch.testing.assert_close(emit.torch.gemm(*split).full_tensor(), a @ b + c)
             torch.testing.assert_close(emit.torch.gemm(*split, epilogue="relu").full_tensor(), (a @ b + c).relu())
             torch.testing.assert_close(emit.torch.gemm(*split[:2]).full_tensor(), a @ b)
+    torch.distributed.barrier()  # gloo's threads abort if they let go of tensors while Python is exiting.
     torch.distributed.destroy_process_group()
 
 
