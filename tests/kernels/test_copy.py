@@ -57,11 +57,11 @@ def test_permutations_keep_every_bit_with_wide_accesses(shape, order, dtype, nam
     assert min(x.count * x.dtype.itemsize for x in operands if x.kind == "global") == narrowest
 
 
-@pytest.mark.parametrize("case", PERMUTATIONS[:13])
-def test_bank_conflicts_arise_only_in_narrow_tiles_and_rotated_vectors(case):
+@pytest.mark.parametrize(("case", "most"), list(zip(PERMUTATIONS[:13], [1] * 6 + [2, 2, 1.5, 2, 2, 2, 1], strict=True)))
+def test_bank_conflicts_arise_only_in_narrow_tiles_and_rotated_vectors(case, most):
     kernel = kernel_for(*permuted(*case[:3]))
     worst = max(line.ratio for line in kernel.report().lines if line.space == "shared")
-    assert worst <= (1 if case in PERMUTATIONS[:6] else 2)
+    assert worst <= most
     assert kernel.resources.spill_bytes == 0
 
 
