@@ -92,6 +92,19 @@ def plain(x: object) -> Json:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(x))
 
 
+def spells(stored: Json, config: object) -> bool:
+    """Whether this is the configuration that was stored. A field that its class has gained since has its default.
+
+    >>> Config = dataclasses.make_dataclass("Config", ["rows", ("stages", int, 2)])
+    >>> [spells({"kind": "Config", "rows": 64}, Config(64, stages)) for stages in (2, 3)]
+    [True, False]
+    """
+    if dataclasses.is_dataclass(config) and isinstance(stored, dict):
+        fields = dataclasses.fields(config)
+        stored = {x.name: plain(x.default) for x in fields if x.default is not dataclasses.MISSING} | stored
+    return bool(plain(config) == stored)
+
+
 def _path(card: Card, problem: Json) -> Path:
     assert card.gpu is not None
     # Format 1 names only Hopper with its suffix.

@@ -180,7 +180,7 @@ class Builder:
 
         def find(stored: Json) -> Config:
             for config in listed():
-                if choices.plain(config) == stored:
+                if choices.spells(stored, config):
                     return config
             raise LookupError(stored)
 
