@@ -98,3 +98,29 @@ Z = planes(gaussian((4, 4), 0))
 def test_planar_refusals(changes, reason):
     with pytest.raises((TypeError, ValueError), match=reason):
         emit.planar_complex_gemm(**{"a": Z, "b": Z, "backend": "sim", **changes})
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize("how", ["gemm", "planar", "einsum"])
+def test_a_long_k_is_split_and_c_is_added_once(how, dtype, backend):
+    a, b, c = (gaussian(shape, 1).astype(dtype) for shape in ((2, 5, 1500), (2, 1500, 7), (2, 5, 7)))
+    expected, factors = ALPHA * a @ b + BETA * c, {"alpha": ALPHA, "beta": BETA, "arch": "sm_80", "backend": backend}
+    if how == "planar":
+        function, args, keywords = (
+            emit.planar_complex_gemm,
+            [(x.real, x.imag) for x in (a, b, c)],
+            {"out": (c.real, c.imag)},
+        )
+    elif how == "einsum":
+        function, args, keywords = emit.einsum, ("bik,bkj->bij", a, b), {"c": c, "out": c}
+    else:
+        function, args, keywords = emit.gemm, (a, b, c), {"out": c}
+    assert len(emit.ops.plan(function, *args, **keywords, **factors).kernels) == 2
+    function(*args, **keywords, **factors)
+    np.testing.assert_array_equal(c, expected)
+
+
+def test_a_complex_k_has_no_more_splits_than_steps(backend):
+    a, config = gaussian((9, 20), 1), emit.MmaCore((32, 32, 8), (16, 16, 8), splits=9)
+    d = emit.planar_complex_gemm(planes(a, "float32"), planes(a.T, "float32"), config=config, backend=backend)
+    np.testing.assert_array_equal(joined(d), a @ a.T)

@@ -55,7 +55,7 @@ def plan_portable(builder: Builder, product: NestedProduct) -> MmaCore:
             a,
             b,
             plan.planes(d),
-            kernel_epilogue(part.problem.epilogue, plain.factors, d),
+            kernel_epilogue(part.problem.epilogue, part.problem.factors, d),
             schedule,
             grid=int(schedule.job_count),
             block=design.mma.threads,

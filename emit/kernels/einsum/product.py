@@ -160,5 +160,5 @@ class NestedProduct:
         room = builder.scratch((splits, *shape[:-1], round_up(shape[-1], 4)), dtype)[..., : shape[-1]]
         places = [1 + order.index(mode) for mode in range(d.ndim)]
         partials = room.permute(*places[:at], 0, *places[at:])
-        launch(replace(self, problem=self.problem._replace(d=partials, epilogue=Epilogue())))
-        return plan_direct(builder, [room.permute(*places, 0)], d, self.problem.epilogue, dtype)
+        launch(replace(self, problem=self.problem._replace(d=partials, epilogue=Epilogue(), factors=(None, None))))
+        return plan_direct(builder, [room.permute(*places, 0)], d, self.problem.epilogue, dtype, self.problem.factors)

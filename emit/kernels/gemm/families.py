@@ -71,8 +71,6 @@ def _portable(builder: Builder, problem: Problem, given: Config | None) -> Desig
         term = Term(portable.repacked(builder, problem.a, n), portable.repacked(builder, problem.b, m))
         problem = problem._replace(terms=(term,))
         given = portable_choice.choose(_planes(problem), builder)
-    if given.splits > 1 and problem.a.dtype.kind == "c":
-        raise ValueError(f"the K of a complex product cannot be split, but the config has splits={given.splits}")
     given = replace(given, splits=min(given.splits, ceil_div(k, given.tile[2])))
     design = portable.design_for(builder, problem, given)
     config = replace(given, warp=design.core.warp, instruction=design.core.instruction)
@@ -120,7 +118,7 @@ def plan_problem(builder: Builder, problem: Problem, given: object = None) -> No
         family = next(family for family in FAMILIES if family.owns(config))
     design = family.design(builder, problem, config)
     builder.config = design.config
-    if design.config.splits == 1:
+    if design.config.splits == 1 or problem.a.dtype.kind == "c":  # A complex product adds up its own splits.
         design.launch(design.problem)
     else:
         with split_sums(builder, problem.d, problem.epilogue, design.config.splits, design.sum_type) as partials:

@@ -27,6 +27,7 @@ from emit.kernels.gemm.portable.staging import Source
 from emit.kernels.gemm.problem import Problem, Term
 from emit.ops import Builder, Plan, Scalar, View
 from emit.parts import Epilogue, for_tma, plan_copy
+from pycute import ceil_div
 
 _Choices: TypeAlias = tuple[object, str | None, MmaCore | None]  # out_dtype, math and config
 
@@ -189,9 +190,10 @@ def _plan_together(
         core = replace(core, transform_a="conjugate")
     if conjugate[1]:
         core = replace(core, transform_b="conjugate")
+    core = replace(core, splits=min(core.splits, ceil_div(a[0].shape[1], core.tile[2])))
     design = derive(core, Source.of(a), Source.of(b), 2, builder.target, math)
     builder.config = design.core
-    portable.launch_planes(builder, a, b, d, epilogue, design)
+    portable.launch_complex(builder, a, b, d, epilogue, design)
 
 
 def _check(a: list[View], b: list[View], c: list[View], out: list[View], dtype: dtypes.DType, config: object) -> None:
@@ -206,5 +208,3 @@ def _check(a: list[View], b: list[View], c: list[View], out: list[View], dtype: 
         raise TypeError(f"config must be an emit.MmaCore, not {config!r}")
     if config is not None and config.complex == "interleaved":
         raise ValueError("the config is for interleaved complex numbers, but the inputs are planar")
-    if config is not None and config.splits > 1:
-        raise ValueError(f"the K of a complex product cannot be split, but the config has splits={config.splits}")

@@ -73,7 +73,7 @@ def launches(work: Work, builder: Builder, options: Sequence[tuple[Tile, int]]) 
     """What the model needs to know of these tiles, each with its number of splits."""
     (m, n, batches), a, planes = work.d[0].shape, work.a[0], len(work.a)
     facts = (m, n, planes * a.shape[1] * a.itemsize, batches, planes * work.d[0].itemsize)
-    sum_itemsize = usual_sum_type(a.dtype).itemsize
+    sum_itemsize = planes * usual_sum_type(a.dtype).itemsize
     unaligned = any(Source.of(x).vector * a.itemsize < VECTOR_BYTES for x in (work.a, work.b))
     rest = (sum_itemsize, builder.sms, unaligned)
     rows = [(*tile.block, planes * tile.pipelines[0][0], splits, *facts, *rest) for tile, splits in options]
@@ -123,6 +123,9 @@ def _tiles(work: Work, builder: Builder) -> list[Tile]:
 def _splits(work: Work, tile: Tile, sms: int) -> list[int]:
     """No split, and for each small number of blocks on an SM, the most splits that keep to it."""
     (m, n, batches), a = work.d[0].shape, work.a[0]
-    blocks, most = -(-m // tile.block[0]) * -(-n // tile.block[1]) * batches, a.shape[1] * a.itemsize // _LEAST_SPLIT
-    wanted = (min(most, each * sms // blocks) for each in range(1, _MOST_BLOCKS + 1) if len(work.a) == 1)
+    blocks, most = (
+        -(-m // tile.block[0]) * -(-n // tile.block[1]) * batches,
+        len(work.a) * a.shape[1] * a.itemsize // _LEAST_SPLIT,
+    )
+    wanted = (min(most, each * sms // blocks) for each in range(1, _MOST_BLOCKS + 1))
     return sorted({max(1, splits) for splits in itertools.chain([1], wanted)})

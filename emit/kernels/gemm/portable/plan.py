@@ -15,7 +15,7 @@ from emit.kernels.gemm.portable.mainloops import is_near
 from emit.kernels.gemm.portable.staging import Source
 from emit.kernels.gemm.problem import Problem
 from emit.ops import REGISTER_FILE, Builder, View
-from emit.parts import Epilogue, TileSchedule, for_tma
+from emit.parts import Epilogue, TileSchedule, for_tma, split_sums
 
 WORTH_REPACKING = 512  # how many products each element of an operand must enter
 
@@ -45,13 +45,30 @@ def partial_type(problem: Problem, design: Derivation) -> DType:
 
 def launch(builder: Builder, problem: Problem, design: Derivation) -> None:
     """A product of real or of interleaved complex numbers."""
-    epilogue: Epilogue | ComplexEpilogue = problem.epilogue
-    if design.planes == 2:
-        epilogue = ComplexEpilogue(*problem.factors, [x for c in problem.epilogue.views for x in planes(c)])
-    launch_planes(builder, planes(problem.a), planes(problem.b), planes(problem.d), epilogue, design)
+    a, b, d = map(planes, (problem.a, problem.b, problem.d))
+    if design.planes == 1:
+        return _launch_planes(builder, a, b, d, problem.epilogue, design)
+    epilogue = ComplexEpilogue(*problem.factors, [x for c in problem.epilogue.views for x in planes(c)])
+    return launch_complex(builder, a, b, d, epilogue, design)
 
 
-def launch_planes(
+def launch_complex(
+    builder: Builder,
+    a: Sequence[View],
+    b: Sequence[View],
+    d: Sequence[View],
+    epilogue: ComplexEpilogue,
+    design: Derivation,
+) -> None:
+    """A product of two planes each. If K is split, this adds the sums up too, since the epilogue needs both planes."""
+    if design.core.splits == 1:
+        return _launch_planes(builder, a, b, d, epilogue, design)
+    wide = dtypes.float64 if design.sum_type == dtypes.float64 else dtypes.float32
+    with split_sums(builder, tuple(d), epilogue, design.core.splits, wide) as partials:
+        return _launch_planes(builder, a, b, partials, ComplexEpilogue(None, None, []), design)
+
+
+def _launch_planes(
     builder: Builder,
     a: Sequence[View],
     b: Sequence[View],
