@@ -99,7 +99,7 @@ def configs(model: str, case: Case) -> list[Config]:
     large = case.shape[0] * case.shape[1] * case.shape[2] > _MOST_WORK / 16
     usual = case == Case(case.shape, "bfloat16")
     if model == "hopper":
-        offered = on_card(case.arch, lambda builder: hopper_choice.candidates(case.problem(builder), builder))
+        offered = on_card(case.arch, lambda builder: [*hopper_choice.candidates(case.problem(builder), builder)])
         return [*offered[: 12 if large else 36 if usual else 20]]
     cores = on_card(case.arch, lambda builder: [*portable_choice.candidates(planes(case.problem(builder)), builder)])
     return [*cores[:16]]
@@ -110,13 +110,14 @@ def spelt(config: Config) -> str:
     if isinstance(config, emit.MmaCore):
         assert config.warp
         return " ".join(map(str, (*config.tile[:2], *config.warp[:2], config.splits)))
-    fields = (config.stages, config.depth, config.splits, int(config.swap), config.slots)
+    fields = (config.stages, config.depth, config.splits, int(config.swap), config.slots, config.cluster_k)
     return " ".join(map(str, (*config.tile, config.warpgroups, *config.cluster, *fields)))
 
 
 def hopper_config(text: str) -> emit.HopperConfig:
-    rows, columns, warpgroups, along_m, along_n, stages, depth, splits, swap, slots = map(int, text.split())
-    return emit.HopperConfig((rows, columns), warpgroups, (along_m, along_n), stages, depth, splits, bool(swap), slots)
+    rows, columns, warpgroups, along_m, along_n, stages, depth, splits, swap, slots, along_k = map(int, text.split())
+    choices = warpgroups, (along_m, along_n), stages, depth, splits, bool(swap), slots
+    return emit.HopperConfig((rows, columns), *choices, cluster_k=along_k)
 
 
 def portable_option(kind: str, text: str) -> tuple[Tile, int] | None:

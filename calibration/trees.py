@@ -10,9 +10,10 @@ from emit.kernels.gemm.fitted import Column
 
 Tree = tuple[list[str], list[float], list[int]]  # a row of `emit.kernels.gemm.hopper.corrections.Trees`
 
-TREES, QUESTIONS = 240, 5
+TREES, QUESTIONS = 400, 6
 _BINS = 24  # of each trait
-_STEP = 0.2  # how much of what is left each tree corrects
+_STEP = 0.25  # how much of what is left each tree corrects
+_OUTLIER = 0.04  # No error counts as larger, since one timing in a few hundred is disturbed, and far too long.
 _DOUBT = 8  # the weight of imagined timings with no error in each leaf, so that a few real ones cannot sway it
 
 
@@ -33,8 +34,9 @@ def grow(traits: Mapping[str, Column], errors: Column, weights: Column) -> list[
         gains = gain.sum(0)[:-1]
         return float(gains.max()), name, int(gains.argmax())
 
-    trees, left = [], errors * weights
+    trees = []
     for _ in range(TREES):
+        left = weights * np.clip(errors, -_OUTLIER, _OUTLIER)
         leaf, names, thresholds = np.zeros(len(errors), np.intp), [], []
         for bit in range(QUESTIONS):
             _, name, cut = max(map(best_cut, traits))
@@ -43,6 +45,6 @@ def grow(traits: Mapping[str, Column], errors: Column, weights: Column) -> list[
             thresholds.append(float(cuts[name][cut]))
         means = np.bincount(leaf, left, 2**QUESTIONS) / (np.bincount(leaf, weights, 2**QUESTIONS) + _DOUBT)
         values = np.rint(1000 * _STEP * means).astype(int)
-        left = left - weights * values[leaf] / 1000
+        errors = errors - values[leaf] / 1000
         trees.append((names, thresholds, values.tolist()))
     return trees

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from math import gcd
+from math import gcd, prod
 from typing import Protocol
 
 import pycute
@@ -14,6 +14,7 @@ from emit.lang import Index, MBarrier, Tensor
 from pycute import ComposedLayout, Layout, gmma_atom, idx2crd, local_tile, provable, size, tile_to_shape
 
 Place = tuple[Index, ...]  # a tile's number along the operand's first two modes, and then a coordinate in each other
+Cluster = tuple[int, int] | tuple[int, int, int]  # blocks along M and N, and perhaps along K
 
 
 class Loader(Protocol):
@@ -41,8 +42,8 @@ def check_places(places: Sequence[Place], loaders: int) -> None:
         raise lang.TraceError(f"load takes a place, such as (m, k), for each of {loaders} loaders; not {places}")
 
 
-def check_cluster(cluster: tuple[int, int]) -> None:
-    if (blocks := cluster[0] * cluster[1]) not in (1, lang.cluster_blocks()):
+def check_cluster(cluster: Cluster) -> None:
+    if (blocks := prod(cluster)) not in (1, lang.cluster_blocks()):
         raise lang.TraceError(
             f"a cluster of {cluster} needs a launch with cluster={blocks}, not {lang.cluster_blocks()}"
         )
@@ -57,10 +58,11 @@ class TmaLoader:
 
     What overhangs the tensor arrives as zeros, and float32 is rounded to tf32. In a `cluster` of blocks along (M, N),
     the blocks that differ only along the mode `shared_along` need the same tile, and each loads a part of it for all.
+    A third mode of `cluster` counts blocks that divide K, and so share nothing.
     """
 
     def __init__(
-        self, operand: Tensor, tile: tuple[int, int], cluster: tuple[int, int] = (1, 1), shared_along: int = 0
+        self, operand: Tensor, tile: tuple[int, int], cluster: Cluster = (1, 1), shared_along: int = 0
     ) -> None:
         check_cluster(cluster)
         self.dtype, self.sharers = operand.dtype, cluster[shared_along]
@@ -79,8 +81,8 @@ class TmaLoader:
 
     def receivers(self) -> Index:
         """A mask with a bit for each block that shares this one's tiles."""
-        along, across = self._cluster[self._mode], self._cluster[1 - self._mode]
-        first: Index = across(self._rank(1 - self._mode))
+        along, modes = self._cluster[self._mode], range(pycute.rank(self._cluster))
+        first: Index = sum(self._cluster[mode](self._rank(mode)) for mode in modes if mode != self._mode)
         return sum(1 << int(along(i)) for i in range(self.sharers)) << first
 
     def load(self, place: Place, stage: Tensor, full: MBarrier) -> None:

@@ -13,7 +13,7 @@ from pycute import TiledMMA, local_tile, size, wgmma_atom
 
 
 class Multiply:
-    """Sums on the tensor cores. One group of wgmmas stays in flight while the stage before it is released.
+    """Sums on the tensor cores. A stage is released once the next one's first wgmmas are in flight.
 
     For each tile, call `start`, then `add` for each of one or more steps, and then `finish` before reading the sums.
     """
@@ -47,11 +47,17 @@ class Multiply:
             raise lang.TraceError("Multiply holds a stage until the next has landed, so its ring needs at least 2")
         stage = self.ring.wait()
         tA, tB = self.tA[None, None, None, stage], self.tB[None, None, None, stage]
+        # A warp stalls while it issues wgmmas, so after all of them it would release the last stage nearly a step late.
+        early = 1 if size(tA, 2) % 8 else 2
+        (a, b), *later = zip(_along_k(tA, early), _along_k(tB, early), strict=True)
         lang.wgmma_fence()
-        lang.mma(self.mma, sums, tA, tB, accumulate=step > 0, negate=negate)
+        lang.mma(self.mma, sums, a, b, accumulate=step > 0, negate=negate)
         lang.wgmma_commit()
         lang.wgmma_wait(1)
         self.ring.release(self._in_use.get(), step > 0)
+        for a, b in later:
+            lang.mma(self.mma, sums, a, b, negate=negate)
+        lang.wgmma_commit()
         self._in_use.set(stage)
 
     def finish(self) -> None:
@@ -99,11 +105,16 @@ class PromotedMultiply(Multiply):
     @staticmethod
     def rows(partition: Tensor) -> list[Tensor]:
         """A stage's partition, cut along K into rows of 128 bytes, which are four wgmmas deep."""
-        row = (size(partition, 0), size(partition, 1), gcd(4, size(partition, 2)))
-        return [local_tile(partition, row, (0, 0, k)) for k in range(size(partition, 2) // row[2])]
+        return _along_k(partition, gcd(4, size(partition, 2)))
 
     def finish(self) -> None:
         """Nothing is left in flight."""
+
+
+def _along_k(partition: Tensor, wgmmas: int) -> list[Tensor]:
+    """A stage's partition, cut along K into pieces that are so many wgmmas deep."""
+    piece = (size(partition, 0), size(partition, 1), wgmmas)
+    return [local_tile(partition, piece, (0, 0, k)) for k in range(size(partition, 2) // wgmmas)]
 
 
 def _checked_operands(ring: Ring, me: Consumer) -> tuple[Tensor, Tensor]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import prod
 from typing import NamedTuple
 
 from emit import lang
 from emit.lang import Condition, Index
 from emit.parts.block_order import BlockSwizzle
-from emit.parts.loaders import check_cluster
+from emit.parts.loaders import Cluster, check_cluster
 from pycute import ceil_div, idx2crd
 
 MOST_JOBS = 2**30
@@ -59,29 +60,33 @@ class TileSchedule(NamedTuple):
         """How many jobs there are for clusters to take."""
         return self.tiles_m * self.tiles_n if self.total is None else self.total
 
-    def jobs(self, steps: Index, order: BlockSwizzle, cluster: tuple[int, int] = (1, 1)) -> Iterator[Job]:
+    def jobs(self, steps: Index, order: BlockSwizzle, cluster: Cluster = (1, 1)) -> Iterator[Job]:
         """A run-time loop over this block's jobs, where a whole sum takes `steps` steps.
 
-        Every block of a cluster makes the same number of passes, so a tile may lie wholly outside the result.
+        Every block of a cluster makes the same number of passes, so a tile may lie wholly outside the result. If
+        `cluster` has a third mode, the blocks along it divide each job's steps, and each must get at least one.
         """
-        blocks = cluster[0] * cluster[1]
+        blocks = prod(cluster)
         clusters = lang.let(lang.grid_dim.x // blocks, hi=2**16)
         for number in lang.loop(lang.block_idx.x // blocks, lang.let(self.job_count, hi=MOST_JOBS), clusters):
             yield self.job(number, steps, order, cluster)._replace(is_first=number < clusters)
 
-    def job(self, number: Index, steps: Index, order: BlockSwizzle, cluster: tuple[int, int] = (1, 1)) -> Job:
+    def job(self, number: Index, steps: Index, order: BlockSwizzle, cluster: Cluster = (1, 1)) -> Job:
         """This block's part of one job, as for a kernel that launches a cluster for each."""
         check_cluster(cluster)
-        rank_m, rank_n = idx2crd(lang.cluster_rank(), cluster)
+        shares = prod(cluster[2:])
+        rank_m, rank_n, rank_k = idx2crd(lang.cluster_rank(), (*cluster[:2], shares))
         tiles_m, tiles_n = lang.let(self.tiles_m, 1), lang.let(self.tiles_n, 1)
         tiles = lang.let(tiles_m * tiles_n, hi=MOST_JOBS)
         result, index = (0, number) if self.total is None else (number // tiles, number % tiles)
         m, n = order.tile(index, tiles_m, tiles_n)
         m, n = m * cluster[0] + rank_m, n * cluster[1] + rank_n
-        if self.splits is None:
+        if self.splits is None and shares == 1:
             return Job(m, n, result, result, 0, steps)
-        splits = lang.let(self.splits, 1, 2**25)
+        splits = 1 if self.splits is None else lang.let(self.splits, 1, 2**25)
         batch, split = result // splits, result % splits
+        if shares > 1:
+            splits, split = splits * shares, split * shares + rank_k
         share, longer = steps // splits, steps % splits
         first = lang.let(split * share + lang.minimum(split, longer), 0, MOST_STEPS)
         return Job(m, n, result, batch, first, lang.let(share + lang.where(split < longer, 1, 0), 1, MOST_STEPS))

@@ -13,7 +13,7 @@ from emit.kernels.gemm.hopper import corrections
 
 # The chosen configuration's time over the fastest one's, as a geometric mean and at the 95th centile; and the mean
 # error in the logarithm of a predicted time.
-BOUNDS = {"hopper": (1.012, 1.055, 0.033), "portable": (1.025, 1.14, 0.075)}
+BOUNDS = {"hopper": (1.010, 1.045, 0.028), "portable": (1.025, 1.14, 0.075)}
 
 table = functools.cache(load_table)
 

@@ -15,18 +15,22 @@ import pytest
 import emit
 from emit import HopperConfig
 from emit.arrays.view import View
-from emit.kernels.gemm.hopper.choice import family
+from emit.kernels.gemm.hopper.choice import CLUSTER_KS, family
 
 TYPES = {"bfloat16": "bfloat16", "int8": "int32", "float8_e4m3fn": "bfloat16", "float32": "float32"}
 
 
 def variants():
-    """Each tile, cluster and depth of the family, with a drawn type, majorness, swap and number of splits."""
+    """Each tile, depth, pair and size of larger cluster in the family.
+
+    The type, majorness, swap, division of K and a larger cluster's shape are drawn.
+    """
     draw, forms = random.Random(0), defaultdict(list)
     for dtype in TYPES:
         for config in family(emit.dtypes.as_dtype(dtype), "tf32" if dtype == "float32" else None):
             # Promoted sums take other registers, so they are a form of their own.
-            forms[config.tile, config.cluster, config.depth, dtype.startswith("float8")].append((dtype, config))
+            cluster = config.cluster if config.blocks <= 2 else config.blocks
+            forms[config.tile, cluster, config.depth, dtype.startswith("float8")].append((dtype, config))
     found = []
     for choices in forms.values():
         dtype, config = draw.choice(choices)
@@ -34,14 +38,17 @@ def variants():
         swap = draw.random() < 0.4
         if config.tile[1] > 8 * math.gcd(config.tile[1], 32):  # never picked where that side is contiguous
             majors = "K" + majors[1] if swap else majors[0] + "K"
-        found.append((dtype, majors, replace(config, swap=swap, splits=draw.choice([1, 1, 1, 2]))))
+        along_k = [x for x in CLUSTER_KS if config.tile[1] % (8 * x) == 0 and config.blocks * x <= 8]
+        along_k = along_k if config.stages * config.stage_bytes >= 4 * math.prod(config.tile) else []
+        parts = {"splits": draw.choice([1, 1, 1, 2]), "cluster_k": draw.choice([1, 1, 1, *along_k])}
+        found.append((dtype, majors, replace(config, swap=swap, **parts)))
     return found if os.environ.get("ALL_VARIANTS") else draw.sample(found, 10)
 
 
 def label(value):
     if isinstance(value, HopperConfig):
-        sizes = *value.tile, value.depth, *value.cluster, value.stages, value.splits
-        return "{}x{}x{}-cluster{}{}-stages{}-splits{}".format(*sizes) + "-swap" * value.swap
+        sizes = *value.tile, value.depth, *value.cluster, value.cluster_k, value.stages, value.splits
+        return "{}x{}x{}-cluster{}{}{}-stages{}-splits{}".format(*sizes) + "-swap" * value.swap
 
 
 def slow_paths(plan):
@@ -69,7 +76,7 @@ def test_variant(dtype, majors, config, backend):
         dtype,
         majors,
         *sizes,
-        (512 * config.splits * config.depth + 144) // emit.dtypes.as_dtype(dtype).itemsize,
+        (512 * max(config.splits, config.cluster_k // 2) * config.depth + 144) // emit.dtypes.as_dtype(dtype).itemsize,
     )
     options = {"config": config, "math": "tf32" if dtype == "float32" else None}
     with emit.simulated_gpu(sms=config.blocks):
@@ -187,6 +194,41 @@ def test_split_k_adds_c_once(splits, backend):
     np.testing.assert_array_equal(c, 1 + np.float32([[[1]], [[-1]]]) * (a.astype(np.float32) @ b))
 
 
+@pytest.mark.parametrize(
+    ("config", "k"),
+    [
+        (HopperConfig((128, 48), cluster_k=2), 1000),
+        (HopperConfig((128, 48), cluster=(2, 1), cluster_k=3, splits=99), 1000),
+        (HopperConfig((256, 32), cluster=(1, 2), cluster_k=4, swap=True), 264),
+        (HopperConfig((64, 64), 1, cluster_k=8, slots=0), 512),
+        (HopperConfig((64, 64), 1, cluster_k=8), 100),  # fewer steps than blocks
+    ],
+    ids=label,
+)
+def test_a_cluster_that_divides_k_applies_the_epilogue_once(config, k, backend):
+    a, b = operands("float16", "KK", 136, 72, k)
+    c = np.arange(2 * 136 * 72, dtype=np.float32).reshape(2, 136, 72) % 7 - 3
+    expected = np.maximum(0, c + np.float32([[[1]], [[-1]]]) * (a.astype(np.float32) @ b))
+    emit.gemm(a, np.stack([b, -b]), c, out=c, epilogue="relu", config=config, backend=backend)
+    np.testing.assert_array_equal(c, expected)
+
+
+@pytest.mark.parametrize(
+    ("config", "rows", "message"),
+    [
+        (HopperConfig((128, 48), cluster_k=4), 256, "must divide the tile's 48 columns into multiples of 8"),
+        (HopperConfig((128, 48), cluster_k=0), 256, "cluster_k=0 must divide"),
+        (HopperConfig((128, 64), cluster=(4, 1), cluster_k=4), 256, r"at most 8 in all, not \(4, 1\) with cluster_k=4"),
+        (HopperConfig((128, 256), stages=2, cluster_k=8), 256, "114688 bytes of sums land in stages that have only"),
+        (HopperConfig((64, 16), 1, cluster_k=2), 2**20, "cluster_k is for a result of few tiles"),
+    ],
+    ids=lambda x: label(x) or "",
+)
+def test_a_cluster_that_cannot_divide_k_is_refused_with_the_reason(config, rows, message):
+    with pytest.raises(ValueError, match=message):
+        emit.plan_gemm(matrix("float16", rows, 1024), matrix("float16", 1024, 256), config=config, arch="sm_90a")
+
+
 @pytest.mark.parametrize("cluster", [(2, 2), (4, 1), (1, 4)], ids=str)
 @pytest.mark.parametrize("majors", ["KK", "MN"])
 def test_mma_core_names_the_same_kernel(cluster, majors, backend):
@@ -255,6 +297,7 @@ def test_a_config_takes_any_integers_and_nothing_else():
         {"tile": (128.0, 64)},
         {"cluster": (2, 1, 1)},
         {"splits": 1.5},
+        {"cluster_k": "2"},
         {"block_order": "row"},
     ):
         with pytest.raises(TypeError, match=f"a config's {next(iter(wrong))}"):

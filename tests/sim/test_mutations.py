@@ -71,6 +71,7 @@ FAMILIES = {
         gemm(128, 131, 64, HopperConfig((64, 128), 1, swap=True, stages=2, slots=1)),
         gemm(64, 64, 96, HopperConfig((64, 64), 1, stages=2, depth=2), "float32", math="tf32x3"),
         gemm(8, 64, 256, HopperConfig((64, 8), 1, swap=True, splits=2, slots=0)),
+        gemm(64, 32, 256, HopperConfig((64, 32), 1, stages=2, cluster_k=2)),
         einsum("bse,hed->bhsd", (2, 64, 32), (3, 32, 64)),
     ],
     "blackwell": [

@@ -56,9 +56,9 @@ def _hopper(builder: Builder, problem: Problem, given: Config | None) -> Design:
     config = from_mma_core(given, problem) if isinstance(given, MmaCore) else given
     config = config or hopper_choice.choose(problem, builder)
     hopper.check(config, problem, builder)
-    config = replace(config, splits=min(config.splits, hopper.steps(problem, config)))
+    config = hopper.fitted_to_k(config, problem)
     return Design(
-        replace(given or config, splits=config.splits),
+        replace(given, splits=config.splits) if isinstance(given, MmaCore) else config,
         problem,
         problem.sum_type,
         lambda part: hopper.launch(builder, part, config),

@@ -31,6 +31,7 @@ def checked_config(config: object) -> BlackwellConfig | HopperConfig | MmaCore:
         cluster=_pair("cluster", config.cluster),
         depth=_integer("depth", config.depth),
         slots=_integer("slots", config.slots),
+        cluster_k=_integer("cluster_k", config.cluster_k),
     )
 
 

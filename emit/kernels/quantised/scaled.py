@@ -93,7 +93,7 @@ def plan_scaled(builder: Builder, problem: Problem, scales: Scales) -> None:
         builder.launch(portable_scaled_gemm, *arguments, **sizes, design=design)
         return
     problem = problem.map_operands(lambda operand: for_tma(builder, operand))
-    config = builder.choose(lambda: configs(problem, builder, scales))
+    config = builder.choose(lambda: choice.varied(configs(problem, builder, scales)))
     if config.splits == 1:
         _launch(builder, problem, scales, config)
     else:
@@ -102,10 +102,10 @@ def plan_scaled(builder: Builder, problem: Problem, scales: Scales) -> None:
 
 
 def configs(problem: Problem, builder: Builder, scales: Scales) -> Iterator[MixedConfig]:
-    """The plain fp8 product's, the likeliest first, apart from those that have no room for scales."""
+    """The plain fp8 product's, the likeliest first, apart from large clusters and those with no room for scales."""
     by_row = [each for each in scales if each and each.every == 1]
     worth_it = prod(problem.sizes) >= WORTH_REPACKING
-    for plain in choice.candidates(problem, builder):
+    for _, plain in choice.ranked(problem, builder):
         of_columns = scales[not plain.swap]
         # A thread holds sums of a quarter of the columns, and may need a scale for each.
         needed = plain.tile[1] // 2 + (plain.tile[1] // 4 if of_columns and of_columns.every == 1 else 0)
@@ -114,7 +114,7 @@ def configs(problem: Problem, builder: Builder, scales: Scales) -> Iterator[Mixe
         )
         by_tma = plain.tile[0] * plain.tile[1] > 128 * 128 and all(worth_it or tma_reads_scales(x) for x in by_row)
         config = replace(config, stages=plain.stages, copiers=0 if by_tma else config.roles.producers)
-        if plain.depth == 1 and config.free_registers + 8 >= needed:
+        if plain.depth == 1 and plain.blocks <= 2 and config.free_registers + 8 >= needed:
             yield config
 
 

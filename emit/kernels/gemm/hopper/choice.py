@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -28,29 +29,40 @@ _TILES = {
     (256, 2): (96, 128, 160, 192),
 }
 _PAIRS = ((1, 1), (2, 1), (1, 2))
-# Larger clusters cannot span the card's groups of SMs and leave some idle, so they serve only small tiles.
-_LARGE_CLUSTERS, _SMALL_TILE = ((4, 1), (1, 4), (4, 2), (2, 4)), 208
+# Larger clusters cannot span the card's groups of SMs and leave some idle, so they serve only tiles that wait for L2.
+_LARGE_CLUSTERS = ((2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
+_SMALL_TILE, _MIDDLING_TILE = 208, 320  # rows and columns together
 _SHARED_BYTES = as_target("sm_90a").shared_bytes
 _TRUSTED = 8  # of the model's favourites, which tuning tries however alike they are
-_CORRECTED, _NEAR = 96, 1.35  # Only so many, within this factor of the fastest, are like those that were timed.
+_CORRECTED, _NEAR = 160, 1.35  # Only so many, within this factor of the fastest, are like those that were timed.
 _MARGIN = 0.01  # by which a launch must be faster to make up for each drawback
 _LEAST_SPLIT = 4  # rows of 128 bytes along K
+CLUSTER_KS = (2, 3, 4, 8)
+
+_Config = TypeVar("_Config", bound=HopperConfig)
 
 
 def choose(problem: Problem, builder: Builder) -> HopperConfig:
-    return next(ranked(problem, builder))[1]
+    return next(candidates(problem, builder))
 
 
-def candidates(problem: Problem, builder: Builder) -> list[HopperConfig]:
+def candidates(problem: Problem, builder: Builder) -> Iterator[HopperConfig]:
     """The configurations worth trying, the likeliest first."""
-    # Where the model is wrong, it is wrong about a whole kind, so each kind gets a turn before any has a second.
+    return varied(config for _, config in ranked(problem, builder, cluster_ks=CLUSTER_KS))
+
+
+def varied(configs: Iterable[_Config]) -> Iterator[_Config]:
+    """Where the model is wrong, it is wrong about a whole kind, so each kind gets a turn before any has a second."""
     seen: Counter[object] = Counter()
     turns = {}
-    for rank, (_, config) in enumerate(ranked(problem, builder)):
-        kind = config.tile, config.swap, config.splits > 1, config.blocks
-        turns[config] = seen[kind] * (rank >= _TRUSTED)
+    for rank, config in enumerate(configs):
+        kind = config.tile, config.swap, config.splits > 1, config.cluster_k, config.blocks
+        if rank < _TRUSTED:
+            yield config
+        else:
+            turns[config] = seen[kind]
         seen[kind] += 1
-    return sorted(turns, key=turns.__getitem__)
+    yield from sorted(turns, key=turns.__getitem__)
 
 
 @functools.cache
@@ -62,11 +74,9 @@ def family(dtype: DType, math: str | None = None) -> list[HopperConfig]:
         for columns in widths:
             if dtype.kind in "iu" and columns > 24 and columns % 16:  # wgmma has no such instruction
                 continue
-            small = rows + columns <= _SMALL_TILE
-            for cluster in _PAIRS + _LARGE_CLUSTERS * (small and columns >= 32 and columns % 16 == 0):
-                for depth in depths(multiply) if small else depths(multiply)[:1]:
-                    if cluster in _PAIRS or depth == depths(multiply)[-1]:
-                        found += _forms(HopperConfig((rows, columns), warpgroups, cluster, depth=depth), multiply)
+            for cluster in _PAIRS + _LARGE_CLUSTERS * (columns >= 32 and rows + columns <= _MIDDLING_TILE):
+                for depth in depths(multiply) if rows + columns <= _SMALL_TILE else depths(multiply)[:1]:
+                    found += _forms(HopperConfig((rows, columns), warpgroups, cluster, depth=depth), multiply)
     return found
 
 
@@ -85,34 +95,57 @@ def _forms(config: HopperConfig, multiply: type[Multiply]) -> Iterator[HopperCon
 
 
 def ranked(
-    problem: Problem, builder: Builder, adjust: Callable[[Launches, np.ndarray], Launches] = lambda x, swaps: x
+    problem: Problem,
+    builder: Builder,
+    adjust: Callable[[Launches, np.ndarray], Launches] = lambda x, swaps: x,
+    cluster_ks: Sequence[int] = (),
 ) -> Iterator[tuple[float, HopperConfig]]:
     """Configurations with their expected microseconds, the fastest first.
 
     Where other loaders or another store change the work, `adjust` says how. It is told which launches are swapped.
+    `cluster_ks` are the values of `cluster_k` to try beside 1.
     """
     configs, table = family(problem.a.dtype, problem.math), _family_table(problem.a.dtype, problem.math)
     index = np.tile(np.arange(len(configs)), 2)
     swaps = np.repeat([False, True], len(configs))
-    whole = adjust(_launches(problem, builder, table[:, index], swaps, np.ones(len(index))), swaps)
+    whole = adjust(_launches(problem, builder, table[:, index], swaps), swaps)
     suited = np.flatnonzero(_suits(whole, problem))
-    whole = Launches(*(column[suited] for column in whole))
+    suited, whole = _with_shares(whole, suited, cluster_ks, builder)
 
     # K is split only as far as it takes to give every SM a block, or half as far.
-    most = np.minimum(whole.resident // whole.blocks, whole.k_rows // _LEAST_SPLIT)
+    most = np.minimum(whole.resident // whole.blocks, whole.k_rows // (_LEAST_SPLIT * whole.cluster_k))
     tried = [(np.flatnonzero(most > least), splits) for least, splits in ((1, most), (3, most // 2))]
     places = np.concatenate([np.arange(len(suited)), *(some for some, _ in tried)])
     splits = np.concatenate([whole.splits, *(splits[some] for some, splits in tried)])
-    options = Launches(*(column[places] for column in whole))._replace(splits=splits)
+    options = whole.take(places)._replace(splits=splits)
     times = microseconds(options, Constants(**fitted.constants("hopper")))
     near = np.argsort(times)[:_CORRECTED]
     near = near[times[near] <= _NEAR * times.min()]
-    times[near] *= corrections.stored().factors(traits(Launches(*(column[near] for column in options)), times[near]))
+    times[near] *= corrections.stored().factors(traits(options.take(near), times[near]))
     times *= 1 + _MARGIN * _drawbacks(options)
     for best in np.lexsort((times, ~np.isin(np.arange(len(times)), near))):
         place = suited[places[best]]
-        config = replace(configs[index[place]], swap=bool(swaps[place]), splits=int(options.splits[best]))
-        yield float(times[best]), config
+        parts = {"splits": int(options.splits[best]), "cluster_k": int(options.cluster_k[best])}
+        yield float(times[best]), replace(configs[index[place]], swap=bool(swaps[place]), **parts)
+
+
+def _with_shares(
+    whole: Launches, suited: np.ndarray, cluster_ks: Sequence[int], builder: Builder
+) -> tuple[np.ndarray, Launches]:
+    """The suited launches, and those whose clusters divide K and yet all run at once, with their places in `whole`."""
+    places = np.tile(suited, 1 + len(cluster_ks))
+    x = whole.take(places)._replace(cluster_k=np.repeat([1.0, *cluster_ks], len(suited)))
+    x = x._replace(resident=_resident(x.cluster, builder))
+    room = x.sent_bytes <= x.stages * x.depth * (x.tile_m + x.tile_n) * TILE_K_BYTES
+    divides = (x.tile_n % (8 * x.cluster_k) == 0) & (x.k_rows >= _LEAST_SPLIT * x.cluster_k)
+    kept = np.flatnonzero((x.cluster_k == 1) | (room & divides & (x.blocks <= x.resident)))
+    return places[kept], x.take(kept)
+
+
+def _resident(cluster: fitted.Column, builder: Builder) -> fitted.Column:
+    """How many blocks run at once, in clusters of each of these sizes."""
+    sizes, places = np.unique(cluster, return_inverse=True)
+    return np.array([size * builder.resident_clusters(int(size)) for size in sizes])[places]
 
 
 def _drawbacks(x: Launches) -> fitted.Column:
@@ -129,8 +162,9 @@ def _drawbacks(x: Launches) -> fitted.Column:
 
 def launches(problem: Problem, builder: Builder, configs: Sequence[HopperConfig]) -> Launches:
     """What the model needs to know of these configurations on this problem."""
-    swaps, splits = (np.array([getattr(config, name) for config in configs]) for name in ("swap", "splits"))
-    return _launches(problem, builder, _table(configs), swaps, splits)
+    swaps, splits, cluster_k = np.array([(x.swap, x.splits, x.cluster_k) for x in configs], np.float64).T
+    whole = _launches(problem, builder, _table(configs), swaps > 0)._replace(splits=splits, cluster_k=cluster_k)
+    return whole._replace(resident=_resident(whole.cluster, builder))
 
 
 def _table(configs: Sequence[HopperConfig]) -> fitted.Column:
@@ -143,9 +177,8 @@ def _family_table(dtype: DType, math: str | None) -> fitted.Column:
     return _table(family(dtype, math))
 
 
-def _launches(
-    problem: Problem, builder: Builder, table: fitted.Column, swaps: np.ndarray, splits: np.ndarray
-) -> Launches:
+def _launches(problem: Problem, builder: Builder, table: fitted.Column, swaps: np.ndarray) -> Launches:
+    """With K undivided."""
     (m, n, k, batches), itemsize = problem.sizes, problem.a.itemsize
     tile_m, tile_n, warpgroups, cluster_m, cluster_n, depth, stages, spare = table
     multiply, ones = MULTIPLIES[problem.a.dtype, problem.math], np.ones(len(swaps))
@@ -161,13 +194,11 @@ def _launches(
         boxes(tile_m, problem.a, problem.b),
         boxes(tile_n, problem.b, problem.a),
     )
-    resident = np.zeros(len(swaps))
-    for size in np.unique(cluster_m * cluster_n):
-        resident[cluster_m * cluster_n == size] = size * builder.resident_clusters(int(size))
     column_major = problem.d.strides[0] == 1 and problem.d.strides[1] != 1
     return Launches(
         *(tile_m, tile_n, warpgroups, cluster_m, cluster_n, depth, stages, spare * (multiply is Multiply)),
-        splits=splits * ones,
+        splits=ones,
+        cluster_k=ones,
         transposed=(swaps != column_major) * ones,
         rows=np.where(swaps, n, m) * ones,
         columns=np.where(swaps, m, n) * ones,
@@ -182,7 +213,7 @@ def _launches(
         promoted=(multiply is not Multiply) * ones,
         input_bytes=len(problem.terms) * (m + n) * k * batches * itemsize * ones,
         result_itemsize=problem.d.itemsize * ones,
-        resident=resident,
+        resident=_resident(cluster_m * cluster_n, builder),
         sms=builder.sms * ones,
     )
 
@@ -201,7 +232,8 @@ def _suits(x: Launches, problem: Problem) -> np.ndarray:
     # Transposed, a thread reads a whole matrix of the epilogue an element at a time, and may store it so.
     by_elements = problem.d.itemsize == 1 or any(0 not in view.strides[:2] for view in problem.epilogue.views)
     awkward = by_elements & (x.transposed > 0) & ((x.columns > 128) | (x.tile_m > 128))
-    # A function's arithmetic would spill beside the addresses of a transposed store.
-    cramped = bool(problem.epilogue.function) & (x.transposed > x.promoted) & (x.spare_registers <= FUNCTION_REGISTERS)
-    usable = fits_rows & fits_columns & wide_enough & (x.resident > 0)
+    # A function's arithmetic would spill beside the addresses of a transposed store, or of a cluster's barriers.
+    cramped = (x.transposed > x.promoted) & (x.spare_registers <= FUNCTION_REGISTERS)
+    cramped = bool(problem.epilogue.function) & (cramped | ((x.cluster > 1) & (x.tile_m * x.tile_n >= 256 * 192)))
+    usable = fits_rows & fits_columns & wide_enough & (x.resident >= np.where(x.cluster > 2, x.blocks, 1))
     return usable & ~(narrow_boxes | idle_block | wrong_way | awkward | cramped)

@@ -28,11 +28,12 @@ class HopperConfig:
     swap: bool = False  # compute the transpose, since a tile's rows come in 64s and its columns in 8s
     slots: int = 2  # a warp's staging buffers for results; with none it stores straight from registers
     block_order: BlockSwizzle | None = None
+    cluster_k: int = 1  # blocks of a cluster that divide K, and add their sums through shared memory
 
     @property
     def blocks(self) -> int:
         """In a cluster."""
-        return self.cluster[0] * self.cluster[1]
+        return self.cluster[0] * self.cluster[1] * self.cluster_k
 
     @property
     def roles(self) -> Roles:

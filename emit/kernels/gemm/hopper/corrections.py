@@ -1,4 +1,4 @@
-"""Corrects the model by what its formulas miss, such as how blocks land on SMs. It halves what its choices lose.
+"""Corrects the model by what its formulas miss, such as how blocks land on SMs. Its choices then lose a third as much.
 
 The corrections are a sum of small decision trees, which calibration/fit.py grows on the model's errors.
 """
@@ -22,20 +22,23 @@ TREES = Path(__file__).with_name("corrections.json")
 class Trees(NamedTuple):
     """Each tree asks a few questions of every launch. The answers are the bits of a leaf's number."""
 
-    traits: NDArray[np.str_]  # (trees, questions)
+    names: NDArray[np.str_]  # of the traits
+    asked: NDArray[np.intp]  # (trees, questions): places in `names`
     thresholds: Column  # which the trait may exceed
     leaves: Column  # (trees, 2 ** questions), in thousandths of the logarithm of a time
 
     @staticmethod
     def of(rows: Sequence[Sequence[object]]) -> Trees:
-        return Trees(*map(np.array, zip(*rows, strict=True)))
+        traits, thresholds, leaves = map(np.array, zip(*rows, strict=True))
+        names, places = np.unique(traits, return_inverse=True)
+        return Trees(names, places.reshape(traits.shape), thresholds, leaves)
 
     def factors(self, traits: Mapping[str, Column]) -> Column:
         """What to multiply each launch's time by."""
-        names, places = np.unique(self.traits, return_inverse=True)
-        asked = np.array([traits[name] for name in names])[places.reshape(self.traits.shape)]
-        answers = asked > self.thresholds[..., None]
-        numbers = (answers << np.arange(answers.shape[1], dtype=np.uint8)[:, None]).sum(1, dtype=np.intp)
+        values = np.array([traits[name] for name in self.names])
+        numbers = np.zeros((len(self.asked), values.shape[1]), np.uint8)
+        for bit, (asked, thresholds) in enumerate(zip(self.asked.T, self.thresholds.T, strict=True)):
+            numbers |= (values[asked] > thresholds[:, None]).view(np.uint8) << bit
         factors: Column = np.exp(np.take_along_axis(self.leaves, numbers, 1).sum(0) / 1000)
         return factors
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from emit import lang
 from emit.kernels.gemm.hopper.config import TILE_K_BYTES, HopperConfig
+from emit.kernels.gemm.hopper.shares import Shares
 from emit.lang import Index, Tensor
 from emit.ops import kernel
 from emit.parts import BlockSwizzle, Epilogue, Job, Multiply, Ring, TileSchedule, TileStore, TmaLoader
@@ -40,8 +41,9 @@ def hopper_gemm(
     """
     tile_m, tile_n = config.tile
     tile_k = config.depth * TILE_K_BYTES // A[0].dtype.itemsize
+    cluster = (*config.cluster, config.cluster_k)
     terms = [
-        (TmaLoader(a, (tile_m, tile_k), config.cluster, 1), TmaLoader(b, (tile_n, tile_k), config.cluster, 0))
+        (TmaLoader(a, (tile_m, tile_k), cluster, 1), TmaLoader(b, (tile_n, tile_k), cluster, 0))
         for a, b in zip(A, B, strict=True)
     ]
     sizes = A[0].shape[0], B[0].shape[0], A[0].shape[1]
@@ -70,8 +72,9 @@ def mainloop(
     tile_k = config.depth * TILE_K_BYTES // terms[0][0].dtype.itemsize
     assert config.stages is not None
     ring = Ring(terms[0], config.stages, roles)
+    shares = Shares(ring, config)
     lang.publish_mbarriers()
-    plan = ceil_div(sizes[2], tile_k), config.block_order or ORDER, config.cluster
+    plan = ceil_div(sizes[2], tile_k), config.block_order or ORDER, (*config.cluster, config.cluster_k)
 
     with roles.producer() as warp, lang.when(warp == 0), lang.when(lang.elect()):
         for job in schedule.jobs(*plan):
@@ -94,7 +97,7 @@ def mainloop(
     with roles.consumer() as me:
         product = multiply(ring, me)
         spare = holding - FUNCTION_REGISTERS * (epilogue.function is not None)
-        store = make_store(config.tile, me, slots=config.slots, spare=spare)
+        store = make_store(shares.tile, me, slots=config.slots, spare=spare)
 
         def advance(sums: Tensor, k: Index) -> None:
             for term, sign in enumerate(signs):
@@ -105,12 +108,12 @@ def mainloop(
             for k in store.catching_up(job.steps):
                 advance(sums, k)
             # The tensor cores are busy now, so this is the time for slow divisions and loads.
-            place = store.locate((job.m, job.n, job.result))
+            place = store.locate((job.m, shares.column(job.n), job.result))
             fetched = store.prefetch(epilogue, place, config.free_registers - multiply.registers(tile_n, config.depth))
             for k in lang.loop(store.early_steps, job.steps, unroll=1):
                 advance(sums, k)
             product.finish()
-            store.write(sums, place, fetched)
+            store.write(shares.add_up(sums, me), place, fetched)
         store.finish()
 
 

@@ -22,6 +22,7 @@ class Launches(NamedTuple):
     stages: Column
     spare_registers: Column  # of a consumer's thread, to hold results in
     splits: Column
+    cluster_k: Column
     transposed: Column  # whether the result is contiguous along its rows
     rows: Column
     columns: Column
@@ -39,12 +40,25 @@ class Launches(NamedTuple):
     resident: Column  # blocks
     sms: Column
 
+    def take(self, places: np.ndarray) -> Launches:
+        return Launches(*(column[places] for column in self))
+
     @property
     def blocks(self) -> Column:
         """How many tiles of work there are, counting those that only complete a cluster."""
         along_m = np.ceil(self.rows / (self.tile_m * self.cluster_m)) * self.cluster_m
         along_n = np.ceil(self.columns / (self.tile_n * self.cluster_n)) * self.cluster_n
-        return along_m * along_n * self.batches * self.splits
+        return along_m * along_n * self.batches * self.splits * self.cluster_k
+
+    @property
+    def cluster(self) -> Column:
+        """How many blocks each has."""
+        return self.cluster_m * self.cluster_n * self.cluster_k
+
+    @property
+    def sent_bytes(self) -> Column:
+        """Of sums, that each block sends to the others of its cluster, and receives in its stages."""
+        return 4 * self.tile_m * self.tile_n * (1 - 1 / self.cluster_k)
 
 
 class Constants(NamedTuple):
@@ -80,17 +94,17 @@ class Constants(NamedTuple):
     written_share: float  # of the results, that compete with loads for DRAM
     dram_sharpness: float
 
-    staged_bytes_per_us: float  # of a last tile, through shared memory
-    last_wave_bytes_per_us: float
+    last_wave_bytes_per_us: float  # of results, which no product hides
 
     summing_us: float  # for the second kernel, when K is split
     summing_bytes_per_us: float
+    sent_bytes_per_us: float  # from a block to the others, when a cluster divides K
 
 
 def microseconds(x: Launches, c: Constants) -> Column:
     blocks = x.blocks
     waves, busy = np.ceil(blocks / x.resident), np.minimum(blocks, x.resident) / x.sms
-    steps = np.ceil(x.k_rows / (x.splits * x.depth)) * x.depth * x.terms
+    steps = np.ceil(x.k_rows / (x.splits * x.cluster_k * x.depth)) * x.depth * x.terms
     passes = waves - c.thin_wave_relief * (waves - np.maximum(1, blocks / x.resident))
     computing = passes * steps * _step_ns(x, c, waves, busy, steps) / 1000
 
@@ -103,10 +117,11 @@ def microseconds(x: Launches, c: Constants) -> Column:
     result_bytes = x.rows * x.columns * x.batches * itemsize * x.splits
     streaming = (x.input_bytes + c.written_share * result_bytes * (waves - 1) / waves) / c.dram_bytes_per_us
 
-    ending = tile_bytes / c.staged_bytes_per_us + result_bytes / waves / c.last_wave_bytes_per_us
+    ending = result_bytes / waves / c.last_wave_bytes_per_us
     ending += (x.splits > 1) * (c.summing_us + result_bytes / c.summing_bytes_per_us)
+    ending += x.sent_bytes / c.sent_bytes_per_us
 
-    starting = c.launch_us + c.cluster_us * (x.cluster_m * x.cluster_n > 1)
+    starting = c.launch_us + c.cluster_us * (x.cluster > 1)
     total: Column = starting + slowest(c.dram_sharpness, computing, streaming) + ending
     return total
 
@@ -114,11 +129,10 @@ def microseconds(x: Launches, c: Constants) -> Column:
 def traits(x: Launches, us: Column) -> dict[str, Column]:
     """What the corrections to `microseconds` may depend on."""
     tiles_m, tiles_n, waves = np.ceil(x.rows / x.tile_m), np.ceil(x.columns / x.tile_n), x.blocks / x.resident
-    k_rows, asked = x.k_rows / x.splits, x.tile_m / x.cluster_n + x.tile_n / x.cluster_m
+    k_rows, asked = x.k_rows / x.splits / x.cluster_k, x.tile_m / x.cluster_n + x.tile_n / x.cluster_m
     own = ("tile_m", "tile_n", "warpgroups", "cluster_m", "cluster_n", "depth", "stages", "splits", "transposed")
-    return {name: getattr(x, name) for name in (*own, "promoted", "b_line", "input_bytes")} | {
+    return {name: getattr(x, name) for name in (*own, "cluster_k", "cluster", "promoted", "b_line", "input_bytes")} | {
         "us": us,
-        "cluster": x.cluster_m * x.cluster_n,
         "tiles_m": tiles_m,
         "tiles_n": tiles_n,
         "readers": np.where(x.cluster_m >= x.cluster_n, tiles_n, tiles_m),

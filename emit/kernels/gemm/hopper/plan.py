@@ -21,6 +21,7 @@ MULTIPLIES: dict[tuple[dtypes.DType, str | None], type[Multiply]] = {
     (dtypes.float32, "tf32"): Multiply,
     (dtypes.float32, "tf32x3"): tf32x3.ThreeProducts,
 }
+MOST_SHARED_JOBS = 2**12  # where clusters divide K, and so each can take only one
 
 
 class Keywords(TypedDict):
@@ -55,9 +56,11 @@ def prepare(builder: Builder, problem: Problem) -> Problem:
     return problem.map_operands(lambda operand: repack(builder, operand))
 
 
-def steps(problem: Problem, config: HopperConfig) -> int:
-    """How many stages a whole sum takes."""
-    return int(ceil_div(problem.sizes[2] * problem.a.itemsize, config.depth * TILE_K_BYTES))
+def fitted_to_k(config: HopperConfig, problem: Problem) -> HopperConfig:
+    """With K in no more parts than it has steps."""
+    steps = int(ceil_div(problem.sizes[2] * problem.a.itemsize, config.depth * TILE_K_BYTES))
+    cluster_k = config.cluster_k if config.cluster_k <= steps else 1
+    return replace(config, splits=min(config.splits, steps // cluster_k), cluster_k=cluster_k)
 
 
 def check(config: HopperConfig, problem: Problem, builder: Builder) -> None:
@@ -70,7 +73,10 @@ def check(config: HopperConfig, problem: Problem, builder: Builder) -> None:
     if config.free_registers < multiply.registers(columns, config.depth) - 16:
         raise ValueError(f"the {config.sums} sums of each thread of a {rows}x{columns} tile do not fit its registers")
     if config.blocks > MAX_CLUSTER or any(size not in (1, 2, 4) for size in config.cluster):
-        raise ValueError(f"a cluster is 1, 2 or 4 blocks along each mode and at most 8 in all, not {config.cluster}")
+        given = f"{config.cluster} with cluster_k={config.cluster_k}" if config.cluster_k > 1 else config.cluster
+        raise ValueError(f"a cluster is 1, 2 or 4 blocks along each mode and at most 8 in all, not {given}")
+    if config.cluster_k < 1 or columns % (8 * config.cluster_k):
+        raise ValueError(f"cluster_k={config.cluster_k} must divide the tile's {columns} columns into multiples of 8")
     if config.splits < 1 or config.slots < 0:
         raise ValueError(f"splits must be positive and slots at least 0, not {config.splits} and {config.slots}")
     if config.depth not in depths(multiply):
@@ -79,6 +85,11 @@ def check(config: HopperConfig, problem: Problem, builder: Builder) -> None:
     most = config.most_stages(builder.target.shared_bytes)
     if not 2 <= (most if config.stages is None else config.stages) <= most:
         raise ValueError(f"a {rows}x{columns} tile can have 2 or more stages, and {most} fit; not {config.stages}")
+    sent, room = 4 * rows * (columns - columns // config.cluster_k), (config.stages or most) * config.stage_bytes
+    if sent > room:
+        raise ValueError(
+            f"with cluster_k={config.cluster_k}, {sent} bytes of sums land in stages that have only {room}"
+        )
 
 
 def depths(multiply: type[Multiply]) -> tuple[int, ...]:
@@ -102,6 +113,8 @@ def launch_of(
     stages = config.stages or config.most_stages(builder.target.shared_bytes)
     clusters = min(int(schedule.job_count), max(1, builder.resident_clusters(config.blocks)))
     one_wave = int(schedule.job_count) <= clusters
+    if config.cluster_k > 1 and (clusters := int(schedule.job_count)) > MOST_SHARED_JOBS:
+        raise ValueError(f"cluster_k is for a result of few tiles: {clusters} clusters are past {MOST_SHARED_JOBS}")
     order = config.block_order or _order(config.cluster, one_wave)
     return schedule, Keywords(
         grid=clusters * config.blocks,
@@ -110,7 +123,7 @@ def launch_of(
         # What the kernel does not depend on is left out, so that it is compiled once.
         config=replace(config, stages=stages, splits=1, swap=False, block_order=order),
         multiply=multiply,
-        holding=0 if one_wave or multiply.registers(config.tile[1]) else config.free_registers,
+        holding=0 if clusters == schedule.job_count or multiply.registers(config.tile[1]) else config.free_registers,
     )
 
 
