@@ -3,6 +3,7 @@
 `make test` takes a seeded sample; `make test-variants` sets ALL_VARIANTS and takes them all.
 """
 
+import itertools
 import math
 import os
 import random
@@ -16,6 +17,7 @@ import emit
 from emit import HopperConfig
 from emit.arrays.view import View
 from emit.kernels.gemm.hopper.choice import CLUSTER_KS, family
+from emit.runtime import dispatch
 
 TYPES = {"bfloat16": "bfloat16", "int8": "int32", "float8_e4m3fn": "bfloat16", "float32": "float32"}
 
@@ -126,6 +128,21 @@ def wide_tiles():
 def test_the_dearest_epilogue_does_not_spill(config):
     a, bias = matrix("bfloat16", 8192, 4096), matrix("float32", 8192)
     assert not slow_paths(emit.plan_gemm(a, a.T, bias, epilogue="gelu", config=config, arch="sm_90a"))
+
+
+@pytest.mark.skipif(not os.environ.get("ALL_VARIANTS"), reason="set ALL_VARIANTS to compile")
+@pytest.mark.parametrize(("kind", "rows"), [("int4", 128), ("int4", 2048), ("tf32x3", 512), ("tf32x3", 4096)])
+def test_nor_does_it_in_the_fuller_kernels(kind, rows):
+    options = {"epilogue": "gelu", "arch": "sm_90a", "backend": "sim"}
+    if kind == "int4":
+        weights = emit.Int4Matrix(np.zeros((1024, 4096), np.uint8), np.ones((8, 4096), emit.bfloat16), backend="sim")
+        a, b = matrix("bfloat16", rows, 1024), weights
+    else:
+        a, b, options["math"] = matrix("float32", rows, 4096), matrix("float32", 4096, 4096).T, kind
+    with emit.simulated_gpu(sms=132):
+        call = dispatch.catch(emit.gemm, (a, b, matrix("float32", 4096)), options)
+        for config in itertools.islice(call.plan.choices[0].configs(), 8):
+            assert not slow_paths(call.make_plan({0: config})), config
 
 
 def test_the_check_for_slow_paths_can_fail():

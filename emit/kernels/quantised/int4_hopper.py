@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import pycute
 from emit import dtypes, lang
-from emit.kernels.gemm.hopper.kernel import ORDER
+from emit.kernels.gemm.hopper.kernel import FUNCTION_REGISTERS, ORDER
 from emit.kernels.quantised.cluster_sum import ClusterSum
 from emit.kernels.quantised.int4_config import Int4Config
 from emit.kernels.quantised.int4_steps import Int4Ring, WarpgroupMultiply, WarpMultiply
@@ -41,6 +41,7 @@ def int4_many_rows(
 
     with config.roles.consumer() as me:
         product, spare = WarpgroupMultiply(ring, me), config.roles.registers - config.sums - _BUSY_REGISTERS
+        spare -= FUNCTION_REGISTERS * (epilogue.function is not None)
         store = TileStore(D, config.tile, me, slots=STORE_SLOTS, spare=spare)
         for job in schedule.jobs(steps, ORDER):
             sums = product.start()

@@ -43,7 +43,11 @@ def plan_int4(builder: Builder, problem: Problem, weights: Packed, order: View |
     d, epilogue = transposed.d, transposed.epilogue
     if not builder.target.supports("sm_90a"):
         return _plan_portable(builder, x, weights, d, epilogue)
-    config = builder.choose(lambda: configs(problem.sizes, weights, builder))
+    # Three warpgroups have few registers each, and a function of a tall tile's sums would spill.
+    most_rows = 48 if epilogue.function else 256
+    config = builder.choose(
+        lambda: (x for x in configs(problem.sizes, weights, builder) if x.warpgroups < 3 or x.tile[1] <= most_rows)
+    )
     config, sizes = replace(config, stages=_stages(config, weights, builder)), {"block": config.roles.threads}
     if config.kernel == "many":
         schedule = TileSchedule.of(d.shape, config.tile)

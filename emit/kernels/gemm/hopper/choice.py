@@ -232,8 +232,9 @@ def _suits(x: Launches, problem: Problem) -> np.ndarray:
     # Transposed, a thread reads a whole matrix of the epilogue an element at a time, and may store it so.
     by_elements = problem.d.itemsize == 1 or any(0 not in view.strides[:2] for view in problem.epilogue.views)
     awkward = by_elements & (x.transposed > 0) & ((x.columns > 128) | (x.tile_m > 128))
-    # A function's arithmetic would spill beside the addresses of a transposed store, or of a cluster's barriers.
+    # A function's arithmetic would spill beside the addresses of a transposed store, or in the fullest tiles.
     cramped = (x.transposed > x.promoted) & (x.spare_registers <= FUNCTION_REGISTERS)
-    cramped = bool(problem.epilogue.function) & (cramped | ((x.cluster > 1) & (x.tile_m * x.tile_n >= 256 * 192)))
+    cramped |= (x.tile_m == 256) & np.where(x.products > 1, x.tile_n >= 128, (x.tile_n >= 192) & (x.cluster > 1))
+    cramped &= bool(problem.epilogue.function)
     usable = fits_rows & fits_columns & wide_enough & (x.resident >= np.where(x.cluster > 2, x.blocks, 1))
     return usable & ~(narrow_boxes | idle_block | wrong_way | awkward | cramped)
