@@ -71,7 +71,8 @@ def split_sums(
         planes, epilogue = (d[..., None],), epilogue.map(lambda x: x[..., None])
     if any(plane.ndim != 3 or plane.shape != planes[0].shape for plane in planes):
         shapes = " and ".join(str(plane.shape) for plane in planes)
-        raise ValueError(f"d must be (M, N) or (M, N, batches), but its shape is {shapes}")
+        wanted = "d must be (M, N) or" if isinstance(d, View) else "the planes must have one shape,"
+        raise ValueError(f"{wanted} (M, N, batches), not {shapes}")
     m, n, batches = planes[0].shape
     partials = [builder.scratch((batches, splits, m, round_up(n, 4)), dtype) for _ in planes]
     to_fill = tuple(x.reshape(batches * splits, m, x.shape[3]).permute(1, 2, 0) for x in partials)

@@ -40,9 +40,7 @@ class TileSchedule(NamedTuple):
     splits: Index | None
 
     @staticmethod
-    def of(
-        shape: tuple[int, ...], tile: tuple[int, int], cluster: tuple[int, int] = (1, 1), splits: int = 1
-    ) -> TileSchedule:
+    def of(shape: tuple[int, ...], tile: tuple[int, int], cluster: Cluster = (1, 1), splits: int = 1) -> TileSchedule:
         """For a result of shape (M, N) or (M, N, batches).
 
         If K is split, each split is a batch of that result, as in `split_sums`, and must get at least one step.
@@ -65,6 +63,7 @@ class TileSchedule(NamedTuple):
 
         Every block of a cluster makes the same number of passes, so a tile may lie wholly outside the result. If
         `cluster` has a third mode, the blocks along it divide each job's steps, and each must get at least one.
+        They are given the same tile, so the kernel must add up their sums before it stores them.
         """
         blocks = prod(cluster)
         clusters = lang.let(lang.grid_dim.x // blocks, hi=2**16)

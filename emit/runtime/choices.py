@@ -99,10 +99,18 @@ def spells(stored: Json, config: object) -> bool:
     >>> [spells({"kind": "Config", "rows": 64}, Config(64, stages)) for stages in (2, 3)]
     [True, False]
     """
-    if dataclasses.is_dataclass(config) and isinstance(stored, dict):
-        fields = dataclasses.fields(config)
-        stored = {x.name: plain(x.default) for x in fields if x.default is not dataclasses.MISSING} | stored
-    return bool(plain(config) == stored)
+    spelt = plain(config)
+    if not (dataclasses.is_dataclass(config) and isinstance(stored, dict) and isinstance(spelt, dict)):
+        return bool(spelt == stored)
+
+    def agrees(field: dataclasses.Field[object]) -> bool:
+        if field.name in stored:
+            return spells(stored[field.name], getattr(config, field.name))
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        return bool(spelt[field.name] == plain(default))
+
+    same_kind = stored.get("kind") == spelt["kind"] and stored.keys() <= spelt.keys()
+    return same_kind and all(map(agrees, dataclasses.fields(config)))
 
 
 def _path(card: Card, problem: Json) -> Path:

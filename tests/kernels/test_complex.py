@@ -101,7 +101,7 @@ def test_planar_refusals(changes, reason):
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
-@pytest.mark.parametrize("how", ["gemm", "planar", "einsum"])
+@pytest.mark.parametrize("how", ["gemm", "planar"])
 def test_a_long_k_is_split_and_c_is_added_once(how, dtype, backend):
     a, b, c = (gaussian(shape, 1).astype(dtype) for shape in ((2, 5, 1500), (2, 1500, 7), (2, 5, 7)))
     expected, factors = ALPHA * a @ b + BETA * c, {"alpha": ALPHA, "beta": BETA, "arch": "sm_80", "backend": backend}
@@ -111,13 +111,20 @@ def test_a_long_k_is_split_and_c_is_added_once(how, dtype, backend):
             [(x.real, x.imag) for x in (a, b, c)],
             {"out": (c.real, c.imag)},
         )
-    elif how == "einsum":
-        function, args, keywords = emit.einsum, ("bik,bkj->bij", a, b), {"c": c, "out": c}
     else:
         function, args, keywords = emit.gemm, (a, b, c), {"out": c}
     assert len(emit.ops.plan(function, *args, **keywords, **factors).kernels) == 2
     function(*args, **keywords, **factors)
     np.testing.assert_array_equal(c, expected)
+
+
+def test_a_nested_complex_sum_is_split_too(backend):
+    a, b, c = (gaussian(shape, 1).astype("complex64") for shape in ((3, 40, 5, 24), (24, 2, 40, 7), (3, 7, 5, 2)))
+    call = {"c": c, "alpha": ALPHA, "beta": BETA, "backend": backend}
+    kernels = emit.ops.plan(emit.einsum, "akil,lbkj->ajib", a, b, **call).kernels
+    assert [kernel.name for kernel in kernels[-2:]] == ["contraction_kernel", "sum_products_kernel"]
+    d = emit.einsum("akil,lbkj->ajib", a, b, **call)
+    np.testing.assert_array_equal(d, ALPHA * np.einsum("akil,lbkj->ajib", a, b) + BETA * c)
 
 
 def test_a_complex_k_has_no_more_splits_than_steps(backend):

@@ -231,19 +231,32 @@ def test_a_cluster_that_divides_k_applies_the_epilogue_once(config, k, backend):
 
 
 @pytest.mark.parametrize(
-    ("config", "rows", "message"),
+    ("config", "message"),
     [
-        (HopperConfig((128, 48), cluster_k=4), 256, "must divide the tile's 48 columns into multiples of 8"),
-        (HopperConfig((128, 48), cluster_k=0), 256, "cluster_k=0 must divide"),
-        (HopperConfig((128, 64), cluster=(4, 1), cluster_k=4), 256, r"at most 8 in all, not \(4, 1\) with cluster_k=4"),
-        (HopperConfig((128, 256), stages=2, cluster_k=8), 256, "114688 bytes of sums land in stages that have only"),
-        (HopperConfig((64, 16), 1, cluster_k=2), 2**20, "cluster_k is for a result of few tiles"),
+        (HopperConfig((128, 48), cluster_k=4), "must divide the tile's 48 columns into multiples of 8"),
+        (HopperConfig((128, 48), cluster_k=0), "cluster_k=0 must divide"),
+        (HopperConfig((128, 64), cluster=(4, 1), cluster_k=4), r"at most 8 in all, not \(4, 1\) with cluster_k=4"),
+        (HopperConfig((128, 256), stages=2, cluster_k=8), "114688 bytes of sums land in stages that have only"),
     ],
     ids=lambda x: label(x) or "",
 )
-def test_a_cluster_that_cannot_divide_k_is_refused_with_the_reason(config, rows, message):
+def test_a_cluster_that_cannot_divide_k_is_refused_with_the_reason(config, message):
     with pytest.raises(ValueError, match=message):
-        emit.plan_gemm(matrix("float16", rows, 1024), matrix("float16", 1024, 256), config=config, arch="sm_90a")
+        emit.plan_gemm(matrix("float16", 256, 1024), matrix("float16", 1024, 256), config=config, arch="sm_90a")
+
+
+def test_a_config_for_few_tiles_serves_many():
+    a, config = matrix("float16", 8192, 1024), HopperConfig((64, 16), 1, cluster_k=2)
+    assert emit.plan_gemm(a, a.T, config=config, arch="sm_90a").config == replace(config, cluster_k=1)
+
+
+@pytest.mark.parametrize("blocks", [3, 4, 8])
+def test_equal_columns_get_equal_sums_whichever_block_finishes_them(blocks, backend):
+    b = np.zeros((64 * blocks, 8 * blocks), np.float16)
+    b[[0, 64, -1]] = [[4096], [2**-14], [-4096]]
+    config = HopperConfig((64, 8 * blocks), 1, cluster_k=blocks)
+    d = emit.gemm(np.ones((64, len(b)), np.float16), b, out_dtype="float32", config=config, backend=backend)
+    assert not d.any()  # In the order of K, the small term is lost.
 
 
 @pytest.mark.parametrize("cluster", [(2, 2), (4, 1), (1, 4)], ids=str)

@@ -56,7 +56,7 @@ def _hopper(builder: Builder, problem: Problem, given: Config | None) -> Design:
     config = from_mma_core(given, problem) if isinstance(given, MmaCore) else given
     config = config or hopper_choice.choose(problem, builder)
     hopper.check(config, problem, builder)
-    config = hopper.fitted_to_k(config, problem)
+    config = hopper.fitted_to(problem, config)
     return Design(
         replace(given, splits=config.splits) if isinstance(given, MmaCore) else config,
         problem,

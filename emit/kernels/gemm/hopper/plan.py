@@ -21,7 +21,7 @@ MULTIPLIES: dict[tuple[dtypes.DType, str | None], type[Multiply]] = {
     (dtypes.float32, "tf32"): Multiply,
     (dtypes.float32, "tf32x3"): tf32x3.ThreeProducts,
 }
-MOST_SHARED_JOBS = 2**12  # where clusters divide K, and so each can take only one
+_MOST_SHARED_JOBS = 2**12  # where clusters divide K, and so each can take only one
 
 
 class Keywords(TypedDict):
@@ -56,10 +56,12 @@ def prepare(builder: Builder, problem: Problem) -> Problem:
     return problem.map_operands(lambda operand: repack(builder, operand))
 
 
-def fitted_to_k(config: HopperConfig, problem: Problem) -> HopperConfig:
-    """With K in no more parts than it has steps."""
-    steps = int(ceil_div(problem.sizes[2] * problem.a.itemsize, config.depth * TILE_K_BYTES))
-    cluster_k = config.cluster_k if config.cluster_k <= steps else 1
+def fitted_to(problem: Problem, config: HopperConfig) -> HopperConfig:
+    """With K in no more parts than it has steps, and divided within clusters only if those are few."""
+    m, n, k, batches = (problem.transposed() if config.swap else problem).sizes
+    steps = int(ceil_div(k * problem.a.itemsize, config.depth * TILE_K_BYTES))
+    jobs = TileSchedule.of((m, n, batches), config.tile, config.cluster).job_count * min(config.splits, steps)
+    cluster_k = config.cluster_k if config.cluster_k <= steps and jobs <= _MOST_SHARED_JOBS else 1
     return replace(config, splits=min(config.splits, steps // cluster_k), cluster_k=cluster_k)
 
 
@@ -113,8 +115,7 @@ def launch_of(
     stages = config.stages or config.most_stages(builder.target.shared_bytes)
     clusters = min(int(schedule.job_count), max(1, builder.resident_clusters(config.blocks)))
     one_wave = int(schedule.job_count) <= clusters
-    if config.cluster_k > 1 and (clusters := int(schedule.job_count)) > MOST_SHARED_JOBS:
-        raise ValueError(f"cluster_k is for a result of few tiles: {clusters} clusters are past {MOST_SHARED_JOBS}")
+    clusters = int(schedule.job_count) if config.cluster_k > 1 else clusters
     order = config.block_order or _order(config.cluster, one_wave)
     return schedule, Keywords(
         grid=clusters * config.blocks,

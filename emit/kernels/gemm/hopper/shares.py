@@ -31,7 +31,7 @@ class Shares:
         return n * self._count + self._place()[1] if self._count > 1 else n
 
     def add_up(self, sums: Tensor, me: Consumer) -> Tensor:
-        """This block's share of the whole sums. Its own come first, and the others follow in a fixed order."""
+        """This block's share of the whole sums. All add in the order of K, so equal rows give equal results."""
         if self._count == 1:
             return sums
         (tile, mine), others = self._place(), self._count - 1
@@ -43,12 +43,18 @@ class Shares:
         shares = composition(sums, Layout((values, repeats, self._count), (1, size(sums, 0), values)))
         landed = self._landed[me.warp]
 
-        def send(share: int) -> None:
+        def exchange(share: int) -> None:
             """As the block that keeps this share. Each starts with its neighbour, so none receives from all at once."""
             for turn in range(others):
                 owner = (share + 1 + turn) % self._count
                 lang.cluster_store_async(shares[:, :, owner], inbox[:, turn], self._ranks(tile, owner), landed)
-            lang.copy(shares[:, :, share], total)
+            landed.wait(0)
+            for sender in range(self._count):
+                turn = (share - 1 - sender) % self._count
+                part = composition(
+                    shares[:, :, share] if sender == share else inbox[:, turn].load(), Layout(total.shape)
+                )
+                total[:] = total + part if sender else part
 
         with lang.when((other := me.thread % 128) < others):
             self._idle.arrive(self._ranks(tile, (mine + 1 + other) % self._count))
@@ -58,12 +64,9 @@ class Shares:
         with contextlib.ExitStack() as branches:  # Unless they exclude each other, all the sums stay live, and spill.
             for share in range(others):
                 with lang.when(mine == share):
-                    send(share)
+                    exchange(share)
                 branches.enter_context(lang.otherwise())
-            send(others)
-        landed.wait(0)
-        for turn in range(others):
-            total += composition(inbox[None, turn].load(), Layout(total.shape))
+            exchange(others)
         return total
 
     def _place(self) -> tuple[Index, Index]:
