@@ -422,6 +422,37 @@ def test_what_pytorch_holds(load):
         assert len(traces) <= 3
 
 
+# What a kernel reads of an object that it is given, and how that becomes n.
+READ_FROM_PYTORCH = {
+    "a learning rate": (lambda x: x.sgd.param_groups[0]["lr"], lambda x, n: x.sgd.param_groups[0].update(lr=n)),
+    "a child's weight": (lambda x: x.conv.weight.item(), lambda x, n: x.conv.weight.data.fill_(n)),
+    "a tuple": (lambda x: x.conv.stride[0], lambda x, n: setattr(x.conv, "stride", (n,))),
+    "a type": (lambda x: 2 + (x.conv.weight.dtype.itemsize > 4), lambda x, n: (x.float if n == 2 else x.double)()),
+    "an entry": (lambda x: x.table["a"].item(), lambda x, n: x.table["a"].data.fill_(n)),
+    "a gradient": (lambda x: x.conv.bias.grad.item(), lambda x, n: x.conv.bias.grad.fill_(n)),
+    "a tensor's attribute": (lambda x: x.conv.bias.scale, lambda x, n: setattr(x.conv.bias, "scale", n)),
+}
+
+
+@pytest.mark.parametrize("what", READ_FROM_PYTORCH)
+def test_what_is_read_of_a_pytorch_object_that_is_passed_in(what):
+    torch = pytest.importorskip("torch")
+    (read, change), model, traces = READ_FROM_PYTORCH[what], torch.nn.Module(), []
+    model.conv, model.table = torch.nn.Conv1d(1, 1, 1), torch.nn.ParameterDict({"a": torch.ones(1)})
+    model.sgd, model.conv.bias.grad = torch.optim.SGD(model.parameters(), lr=1), torch.ones(1)
+
+    @emit.kernel
+    def kernel(Y, *, given):
+        traces.append(None)
+        Y[0] = read(given)
+
+    def launched():
+        return stored(kernel, given=model)
+
+    assert history(functools.partial(change, model), launched) == [2, 3, 3, 2]
+    assert len(traces) <= 3
+
+
 @pytest.mark.parametrize("holder", ["object", "method", "partial", "module", "inner module"])
 def test_an_epilogue_that_holds_a_pytorch_tensor(holder):
     torch = pytest.importorskip("torch")

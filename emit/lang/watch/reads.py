@@ -35,6 +35,7 @@ _CHANCE = re.compile(r"rand(n|int|perm)?(_like)?|normal|bernoulli|multinomial|po
 _SEEDED = frozenset("Random RandomState default_rng Generator PCG64 Philox MT19937 SFC64 SeedSequence".split())
 _SETTING = re.compile(r"get_default_\w+|get_\w+_precision|(is|are)_\w+_enabled")  # as PyTorch's getters are named
 _METADATA = frozenset("shape dtype ndim device size numel stride strides itemsize element_size dim is_cuda".split())
+_MODULE_TABLES = ("_parameters", "_buffers")  # from which a PyTorch module serves attributes
 _DESCRIPTIONS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")  # of a function or a class
 _LOG_LEVELS = frozenset({"isEnabledFor", "getEffectiveLevel"})
 _LARGEST_COMPARED = 4096  # elements of a PyTorch tensor on the host; a larger one is taken at its version's word
@@ -207,6 +208,8 @@ class Search:
             self._add_elements(value, label)
         elif named and (owner in ARRAY_LIBRARIES or kind is BuiltinFunctionType):
             self._into_library(value, label)
+        if named and owner not in (None, *OURS) and owner not in sys.stdlib_module_names and kind is not FunctionType:
+            self._add_stored(value, label)
         if rule.attributes:
             is_record = owner in OURS and kind is not FunctionType  # Our own code names its fields, and is not watched.
             for name, part in rule.attributes(value).items():
@@ -229,6 +232,19 @@ class Search:
         elif rule_for(type(value)).attributes and not rule_for(type(value)).items:
             for name in sorted(uses - {ESCAPES, CALLED_BARE}):
                 self._add_attribute(value, name)
+
+    def _add_stored(self, value: object, label: str | None) -> None:
+        """Add whatever a library's object stores under a name that the code reads, however the object was reached."""
+        stored = getattr(value, "__dict__", {})
+        weights = [name for table in _MODULE_TABLES for name in stored.get(table) or ()]
+        names = self._run.read.intersection((*stored, *weights))
+        if hasattr(type(value), "__getitem__"):  # as a `ParameterDict` has, whose keys the code need not name
+            names.update(weights)
+        if hasattr(type(value), "is_leaf"):  # A tensor stays the same object through `.half()` and the like.
+            facts = {"shape", "dtype", "device", "requires_grad", *["grad"] * (_attribute(value, "is_leaf") is True)}
+            names |= facts & self._taken(label)
+        for name in sorted(names):
+            self._add_attribute(value, name)
 
     def _add_attribute(self, owner: object, name: str) -> None:
         getter = partial(_attribute, owner, name)
