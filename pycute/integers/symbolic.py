@@ -6,6 +6,7 @@ import functools
 import operator
 from collections.abc import Callable
 from math import inf
+from numbers import Integral
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -159,6 +160,11 @@ def substituted(x: IntTuple, values: Substitutions) -> IntTuple:
         return ScaledBasis(1, x.path) * substituted(x.scale, values)
     value, by_name = to_sympy(x), {str(key): new for key, new in values.items()}
     found = {old: values.get(old, by_name.get(str(old), old)) for old in value.free_symbols}
+    for old, new in found.items():
+        known = _variable(old)
+        if isinstance(new, Integral) and not (known.lo <= int(new) <= known.hi and new % known.divisor == 0):
+            multiple = f" and a multiple of {known.divisor}" * (known.divisor > 1)
+            raise LayoutError(f"{old} was declared to be in {known.lo}..{known.hi}{multiple}, so it cannot be {new}")
     return from_sympy(value.subs(found, simultaneous=True))
 
 

@@ -176,3 +176,12 @@ def test_a_size_vouches_for_a_stride_elsewhere():
     product = pycute.zipped_product(Layout((rows, columns), (columns, 1)), (columns, 2))
     assert product.subs({rows: 3, columns: 4}) == pycute.zipped_product(Layout((3, 4), (4, 1)), (4, 2))
     assert pycute.complement(Layout(4, columns), 8 * columns) == Layout((columns, 2), (1, 4 * columns))
+
+
+@pytest.mark.parametrize(("facts", "wrong"), [({"lo": 8}, 4), ({"divisor": 8}, 12), ({"lo": 8, "hi": 16}, 17)])
+def test_a_symbol_takes_only_values_that_it_was_declared_to_have(facts, wrong):
+    # The result rests on the declaration, so for another value it would be wrong.
+    layout = Layout((symbol("M", **facts), 4), (1, 1000))
+    assert layout.subs({"M": 16}) == Layout((16, 4), (1, 1000))
+    with pytest.raises(LayoutError, match=f"M was declared to be in .* cannot be {wrong}"):
+        layout.subs({"M": wrong})
