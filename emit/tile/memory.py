@@ -121,7 +121,8 @@ def _places(X: Tensor, coord: Coordinate) -> list[Place]:
 def _index(place: Tile, shape: Shape) -> Operand:
     if place.dtype not in dtypes.INTEGERS:
         raise TraceError(f"indices are integers, unlike {place}")
-    return operand_of(place, shape)
+    # An index has at most 63 bits. A larger one is outside the array, and so is the negative one that it wraps to.
+    return operand_of(place.astype(dtypes.int64) if place.dtype == dtypes.uint64 else place, shape)
 
 
 def _tiled(X: Tensor, shape: Shape, coord: Coordinate) -> tuple[Access, list[Input]]:

@@ -156,6 +156,19 @@ def test_gather_and_scatter(combine, backend):
     assert np.array_equal(out, expected)
 
 
+def test_unsigned_indices_of_64_bits_may_lie_far_outside(backend):
+    @tile.kernel
+    def moved(X, Places, Gathered, Scattered):
+        places = tile.load(Places, 4, 0)
+        tile.store(Gathered, 0, tile.gather(X, places, fill=9))
+        tile.scatter(Scattered, places, tile.load(X, 4, 0))
+
+    gathered, scattered = np.zeros((2, 4), f32)
+    places = np.uint64([1, 2**64 - 1, 2**63, 2**63 + 2])
+    moved.launch(f32([5, 6, 7, 8]), places, gathered, scattered, grid=1, backend=backend)
+    assert (gathered.tolist(), scattered.tolist()) == ([6, 9, 9, 9], [0, 5, 0, 0])
+
+
 def test_a_block_sees_its_own_stores(backend):
     @tile.kernel
     def turned(X):
