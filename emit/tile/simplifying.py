@@ -177,9 +177,15 @@ def _folded(step: Map, coordinates: tuple[Var, ...]) -> _Known | None:
 
 def _accumulate(block: list[Step], body: list[Step]) -> None:
     """Let tensor cores add products to what they are added to, and to do so in the tile that the sum is assigned to."""
+    products = {step.out for step in block if isinstance(step, Product)}
     for step in list(block):
-        if isinstance(step, Map) and step.name in ("add", "subtract"):
+        if (
+            isinstance(step, Map)
+            and step.name in ("add", "subtract")
+            and any(x.cell in products for x in step.operands)
+        ):
             _join_sum(step, block, body)
+            products = {each.out for each in block if isinstance(each, Product)}
     for step in list(block):
         if _is_copy(step) and step.result.mutable:
             _sum_in_place(step, block, body)
