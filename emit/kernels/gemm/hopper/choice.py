@@ -65,14 +65,17 @@ def varied(configs: Iterable[_Config]) -> Iterator[_Config]:
     yield from sorted(turns, key=turns.__getitem__)
 
 
-@functools.cache
 def family(dtype: DType, math: str | None = None) -> list[HopperConfig]:
     """Every configuration that the model chooses among for these inputs, apart from swaps and splits."""
+    return _family(MULTIPLIES[dtype, math], dtype.kind in "iu")  # type: ignore[arg-type]  # A class has a hash.
+
+
+@functools.cache
+def _family(multiply: type[Multiply], integers: bool) -> list[HopperConfig]:
     found: list[HopperConfig] = []
-    multiply = MULTIPLIES[dtype, math]
     for (rows, warpgroups), widths in _TILES.items():
         for columns in widths:
-            if dtype.kind in "iu" and columns > 24 and columns % 16:  # wgmma has no such instruction
+            if integers and columns > 24 and columns % 16:  # wgmma has no such instruction
                 continue
             for cluster in _PAIRS + _LARGE_CLUSTERS * (columns >= 32 and rows + columns <= _MIDDLING_TILE):
                 for depth in depths(multiply) if rows + columns <= _SMALL_TILE else depths(multiply)[:1]:
