@@ -88,9 +88,8 @@ def is_vector(tensor: Tensor, order: Layout, width: int, align: int | None = Non
         return False
     _, i = repeats(count // width)
     v = var("v", 0, width - 1)
-    first = tensor.layout(order(width * i))
-    side_by_side = tensor.layout(order(width * i + v)) - first is v
-    return side_by_side and divisor_of(tensor.offset - boundary + first) % align == 0
+    first = tensor.layout(order(width * i + v)) - v
+    return v not in variables(first) and divisor_of(tensor.offset - boundary + first) % align == 0
 
 
 def widest(order: Layout, limit: int, *tensors: Tensor) -> int:

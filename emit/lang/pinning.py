@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from emit import ir
 from emit.isa import wgmma
+from emit.lang.addresses import repeats
 
 _WRITTEN = "by ordinary code, since the last fence"
 
@@ -26,10 +27,16 @@ def pin_registers(program: ir.Program) -> None:
                 insert(block)
             if statement in pinned:
                 place = body.index(statement) + (getattr(statement, "instruction", None) is not wgmma.wgmma_fence())
-                pins = ((wgmma.pin_register(x.dtype, x.size), (ir.Ref(x),)) for x in pinned[statement])
-                body[place:place] = [ir.Op(statement.line, *pin) for pin in pins]
+                body[place:place] = [_pin(buffer, statement.line) for buffer in pinned[statement]]
 
     insert(program.body)
+
+
+def _pin(buffer: ir.Buffer, line: ir.Line) -> ir.Op:
+    """NVRTC takes 25 ms over one statement that names 128 registers, so that many are pinned one by one."""
+    width = 1 if buffer.dtype.itemsize == 4 and buffer.size >= 128 else buffer.size
+    repeat, i = repeats(buffer.size // width)
+    return ir.Op(line, wgmma.pin_register(buffer.dtype, width), (ir.Ref(buffer, i),), repeat)
 
 
 class _Flow:

@@ -49,14 +49,13 @@ class Multiply:
         tA, tB = self.tA[None, None, None, stage], self.tB[None, None, None, stage]
         # A warp stalls while it issues wgmmas, so after all of them it would release the last stage nearly a step late.
         early = 1 if size(tA, 2) % 8 else 2
-        (a, b), *later = zip(_along_k(tA, early), _along_k(tB, early), strict=True)
         lang.wgmma_fence()
-        lang.mma(self.mma, sums, a, b, accumulate=step > 0, negate=negate)
+        lang.mma(self.mma, sums, _piece(tA, early, 0), _piece(tB, early, 0), accumulate=step > 0, negate=negate)
         lang.wgmma_commit()
         lang.wgmma_wait(1)
         self.ring.release(self._in_use.get(), step > 0)
-        for a, b in later:
-            lang.mma(self.mma, sums, a, b, negate=negate)
+        for k in lang.loop(1, size(tA, 2) // early, unroll=True):  # NVRTC is slower over wgmmas that are written out
+            lang.mma(self.mma, sums, _piece(tA, early, k), _piece(tB, early, k), negate=negate)
         lang.wgmma_commit()
         self._in_use.set(stage)
 
@@ -105,16 +104,16 @@ class PromotedMultiply(Multiply):
     @staticmethod
     def rows(partition: Tensor) -> list[Tensor]:
         """A stage's partition, cut along K into rows of 128 bytes, which are four wgmmas deep."""
-        return _along_k(partition, gcd(4, size(partition, 2)))
+        wgmmas = gcd(4, size(partition, 2))
+        return [_piece(partition, wgmmas, k) for k in range(size(partition, 2) // wgmmas)]
 
     def finish(self) -> None:
         """Nothing is left in flight."""
 
 
-def _along_k(partition: Tensor, wgmmas: int) -> list[Tensor]:
-    """A stage's partition, cut along K into pieces that are so many wgmmas deep."""
-    piece = (size(partition, 0), size(partition, 1), wgmmas)
-    return [local_tile(partition, piece, (0, 0, k)) for k in range(size(partition, 2) // wgmmas)]
+def _piece(partition: Tensor, wgmmas: int, k: Index) -> Tensor:
+    """Piece `k` of a stage's partition, when that is cut along K into pieces that are so many wgmmas deep."""
+    return local_tile(partition, (size(partition, 0), size(partition, 1), wgmmas), (0, 0, k))
 
 
 def _checked_operands(ring: Ring, me: Consumer) -> tuple[Tensor, Tensor]:
