@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from math import gcd
 from types import TracebackType
 from typing import Generic, TypeVar
@@ -12,12 +12,13 @@ import numpy as np
 
 from emit import ir
 from emit.lang.integers import IndexLike, as_condition, as_integer
+from emit.lang.invariance import Invariance
 from emit.lang.tensor import Tensor
 from emit.lang.trace import Named, TraceError, Tracer, tracer
 from emit.lang.watch.blocks import Block
 from emit.lang.watch.bytecode import bytecode
 from emit.lang.watch.origins import is_users
-from emit.lang.watch.snapshot import Change
+from emit.lang.watch.snapshot import Change, run_time_values
 from pycute.integers.expr import Expr, Int, Predicate, bounds, divisor_of, var, variables
 from pycute.integers.predicate import TRUE
 
@@ -100,7 +101,7 @@ def _conditional(condition: Callable[[], object]) -> Iterator[None]:
     yield from _once(state, statement, None)
 
 
-def _once(state: Tracer, statement: ir.Statement, value: _T) -> Iterator[_T]:
+def _once(state: Tracer, statement: ir.Loop | ir.While, value: _T) -> Iterator[_T]:
     block = _watch(state)
     try:
         yield value
@@ -110,6 +111,28 @@ def _once(state: Tracer, statement: ir.Statement, value: _T) -> Iterator[_T]:
         state.unfinished[statement] = TraceError(message, statement.line)
         raise
     _close(state, block, "loop", statement.line)
+    _check_cached(block, statement)
+
+
+def _check_cached(block: Block, loop: ir.Loop | ir.While) -> None:
+    """Python would keep a cached value from the first pass, where the GPU works it out on each. The two must agree."""
+    invariance = None
+    for name, key, value in block.entries():
+        for makings in map(_makings, run_time_values(value)):
+            invariance = invariance or Invariance(loop)
+            is_per_pass = any(invariance.varies(_makings(part)) for part in run_time_values(key))
+            if not is_per_pass and (invariance.varies(makings) or invariance.is_updated(makings)):
+                raise TraceError(
+                    f"{name!r} first gets a value inside a run-time loop, whose body is traced only once, so every "
+                    "pass would start that value afresh; make it before the loop, and update it in place",
+                    loop.line,
+                )
+
+
+def _makings(value: object) -> Collection[object]:
+    if isinstance(value, Named):
+        return value._makings()
+    return variables(value) if isinstance(value, Expr | Predicate) else ()
 
 
 def _watch(state: Tracer) -> Block:

@@ -292,6 +292,9 @@ class Variable(Named):
     def _adopt(self, name: str) -> None:
         self._held._adopt(name)
 
+    def _makings(self) -> list[object]:
+        return self._held._makings()
+
 
 def variable(initial: IndexLike = 0, lo: int = 0, hi: int = 2**30, *, name: str = "") -> Variable:
     """An integer with `get()`, `set(value)` and `advance(by)`, which promises to stay in `lo..hi`."""

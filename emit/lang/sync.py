@@ -12,7 +12,7 @@ from emit.lang.integers import as_integer, block_threads, cluster_blocks, is_rea
 from emit.lang.tensor import Tensor, registers, shared
 from emit.lang.trace import Named, TraceError, tracer
 from emit.target import MAX_REGISTERS, REGISTER_FILE
-from pycute.integers.expr import Int, Predicate, bounds
+from pycute.integers.expr import Int, Predicate, bounds, variables
 
 
 def syncthreads() -> None:
@@ -169,6 +169,9 @@ class MBarrier(Named):
 
     def _adopt(self, name: str) -> None:
         self._words._adopt(name)
+
+    def _makings(self) -> list[object]:
+        return [*variables(self.ref.offset)]
 
 
 def mbarriers(count: int = 1, *, arrivals: int = 1, name: str = "") -> MBarrier:

@@ -19,7 +19,7 @@ from pycute import ComposedLayout, Layout, LayoutError
 from pycute.int_tuple import checked as map_leaves
 from pycute.int_tuple import keeps
 from pycute.integers.evaluation import OPERATIONS
-from pycute.integers.expr import Call, Expr, Int, Predicate, Sum, Undecided, bounds, provable
+from pycute.integers.expr import Call, Expr, Int, Predicate, Sum, Undecided, bounds, provable, variables
 from pycute.integers.graph import Node, parts, postorder
 from pycute.layout import flat_modes
 from pycute.tensor import Window
@@ -242,6 +242,10 @@ class Tensor(Operators[Value, "Tensor"], pycute.Tensor, Named):
 
     def _adopt(self, name: str) -> None:
         self.data.name = self.data.name or name
+
+    def _makings(self) -> list[object]:
+        is_gone = not self.data.space.addressed and self.data in tracer().born and self.data not in tracer().live
+        return [*variables(self.offset + self.layout(0)), *variables(self.data.address), *[self.data] * is_gone]
 
     def __bool__(self) -> bool:
         raise Undecided(f"the value of {self} is known only at run time")

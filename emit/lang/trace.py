@@ -65,6 +65,10 @@ class Named:
     def _adopt(self, name: str) -> None:
         raise AssertionError("each subclass says what the name is for")
 
+    def _makings(self) -> list[object]:
+        """What would be worked out again if it were made again: where it points, and storage whose block has ended."""
+        raise AssertionError("each subclass says what it is made of")
+
 
 class Tracer:
     """The program so far, and which values are in scope at its end."""

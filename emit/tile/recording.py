@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from emit import ir
 from emit.lang import Tensor, TraceError
+from emit.lang.invariance import Flow, Foreign
 from emit.lang.trace import trace, tracer
 from emit.target import Target
 from emit.tile import graph
@@ -43,10 +44,14 @@ class Recording(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Recorded(ir.Comment):
-    """Carries a step among the tracer's statements, where all else takes it for a comment."""
+class _Recorded(Foreign):
+    """Carries a step among the tracer's statements."""
 
     step: Step = field(kw_only=True)
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(self.step.reads(), self.step.writes())
 
 
 def hints() -> Hints:

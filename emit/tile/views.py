@@ -15,7 +15,7 @@ from emit.tile import graph, recording
 from emit.tile.graph import Cell, Operand
 from emit.tile.shapes import Axis, Key, Part, Shape, as_shape, listed, long_sides, nth, numbered, parts_of
 from pycute import Layout, idx2crd
-from pycute.integers.expr import Expr
+from pycute.integers.expr import Expr, variables
 
 Source: TypeAlias = Callable[[Sequence[Index]], Sequence[Index]]  # from a coordinate in one tile to one in another
 
@@ -29,8 +29,12 @@ class Storage:
 
     def __init__(self, cell: Cell) -> None:
         state = tracer()
-        self.cell, self.block = cell, state.blocks[-1]
+        self.cells, self.block = [cell], state.blocks[-1]  # all that it has had
         state.define(self, cell.line)
+
+    @property
+    def cell(self) -> Cell:
+        return self.cells[-1]
 
     def read(self) -> Cell:
         if self not in tracer().live:
@@ -43,7 +47,7 @@ class Storage:
     def write(self, value: Operand) -> None:
         line, cell = recording.here(), self.read()
         if self.block is tracer().blocks[-1]:
-            self.cell = Cell(cell.shape, cell.dtype, line, cell.name)
+            self.cells.append(Cell(cell.shape, cell.dtype, line, cell.name))
         else:
             cell.mutable, cell.tf32 = True, False
         recording.add(graph.Map(line, "copy", out=self.cell, inputs=[value]))
@@ -62,6 +66,12 @@ class Viewable(Named):
     ) -> None:
         self.shape, self.dtype = shape, data.cell.dtype
         self.data, self._read, self._write = data, read, write
+
+    def _makings(self) -> list[object]:
+        if self.data in tracer().live:
+            return []
+        formulas = (cell.formula.value for cell in self.data.cells if cell.formula)
+        return [*self.data.cells, *(x for formula in formulas for x in variables(formula))]
 
     @property
     def ndim(self) -> int:

@@ -557,7 +557,7 @@ def caches_of_run_time_values(X, n):
         return value
 
     for k in emit.loop(n):
-        X[k] = by_test(k, "a") + by_get(k, "a")
+        X[k] = by_test(k, k) + by_get(k, ("a", k))
 
 
 class Layouts:

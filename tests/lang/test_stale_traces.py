@@ -72,6 +72,11 @@ CASES = {
     "module passed to a helper": CONF + "def f(m): return m.N\nread = lambda: f(conf)",
     "module in a list": CONF + "held = [{'m': conf}]\nread = lambda: held[0]['m'].N",
     "module by getattr": CONF + "read = lambda: getattr(conf, 'n'.upper())",
+    "module by an attrgetter": CONF + "get = operator.attrgetter('N')\nread = lambda: get(conf)",
+    "module by getattr renamed": CONF + "zap, name = getattr, 'N'\nread = lambda: zap(conf, name)",
+    "module by a partial": CONF + "get = functools.partial(getattr, conf, 'N')\nread = lambda: get()",
+    "module by a format": CONF + "text = '{0.N}'\nread = lambda: int(text.format(conf))",
+    "module by a bound format": CONF + "show = '{.N}'.format\nread = lambda: int(show(conf))",
     "module imported inside": CONF + "def read():\n    import conf as c\n    return c.N",
     "member imported inside": CONF + "def read():\n    from conf import N\n    return N",
     "submodule imported inside": "import pack.inner\ndef change(n): pack.inner.N = n\n"

@@ -17,7 +17,7 @@ from emit.lang.watch.bytecode import bytecode
 from emit.lang.watch.contents import MISSING
 from emit.lang.watch.origins import is_kernels, is_users
 from emit.lang.watch.run import Run, owner_of
-from emit.lang.watch.snapshot import Change, Snapshot, same
+from emit.lang.watch.snapshot import Change, Entry, Snapshot, same
 
 # The iterators of C that count or remember. Others, such as `chain` and `filter`, only hand items on.
 _COUNTING = {
@@ -85,6 +85,11 @@ class Block:
         """Each other change that code which has run so far could see. More may show as more code runs."""
         if self._snapshot and self.changed_anything:
             yield from self._snapshot.changes(self._run.unread)
+
+    def entries(self) -> Iterator[Entry]:
+        """What the user's code in the block has put in caches."""
+        if self._snapshot and self._run.ran:
+            yield from self._snapshot.entries()
 
     def assignment(self, name: str) -> ir.Line | None:
         """Where an open frame assigns this variable in the block."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
 import re
 from collections import defaultdict
@@ -30,7 +31,11 @@ class Caching:
     stateful: set[str] = field(default_factory=set)  # counted, or tested for some other purpose
     toured: set[str] = field(default_factory=set)  # gone through once they are written, as a table of temporaries is
     tried: set[str] = field(default_factory=set)  # read in a `try` for some other purpose, and so seen to be missing
-    passed: dict[int, object] = field(default_factory=dict)  # by id, the dicts that were a stateful parameter's value
+    consulted: set[str] = field(default_factory=set)  # An entry that is there already is used, in any of these ways.
+    added: set[str] = field(default_factory=set)  # An entry is updated in place, as a tally's is.
+    emptied: set[str] = field(default_factory=set)  # whatever its size, so that its entries need not outlast a pass
+    # By id, the dicts that were the value of a parameter which is stateful or consulted, with those parameters' names.
+    passed: dict[int, tuple[object, set[str]]] = field(default_factory=dict)
 
     def add(self, other: Caching) -> None:
         self.tests |= other.tests
@@ -39,13 +44,16 @@ class Caching:
         self.stateful |= other.stateful
         self.toured |= other.toured
         self.tried |= other.tried
+        self.consulted |= other.consulted
+        self.added |= other.added
+        self.emptied |= other.emptied
 
     def add_call(self, frame: FrameType) -> None:
         """A function that is starting has its own names for the dicts that it is given."""
-        code = frame.f_code
-        for name in caching_in(code).stateful.intersection(code.co_varnames[: code.co_argcount]):
+        code, own = frame.f_code, caching_in(frame.f_code)
+        for name in (own.stateful | own.consulted).intersection(code.co_varnames[: code.co_argcount]):
             if issubclass(type(value := frame.f_locals.get(name)), dict):
-                self.passed[id(value)] = value
+                self.passed.setdefault(id(value), (value, set()))[1].add(name)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,16 +67,22 @@ def caching_in(code: CodeType) -> Caching:
     is_straight = all(step.target is None for step in steps)
     for name, at in uses.items():
         tests, stores = at["keyed"] or at["probed"] or at["compared"], at["stored"]
-        fills = bool(tests and stores) and _may_skip(steps, tests[0], stores[0])
+        fills = bool(tests and stores) and all(_may_skip(steps, tests[0], i) for i in stores)
         if at["tried"] and not fills:
             _note_attempt(found, bytecode(code), name, at["tried"][0], stores)
         if fills:
             found.filled.add(name)
+        if name in found.filled or at["keyed"] or at["defaulted"]:
+            found.consulted.add(name)
+        if at["added"]:
+            found.added.add(name)
+        if at["evicted"] and not at["counted"]:
+            found.emptied.add(name)
         if len(at["compared"]) > fills:
             found.optional.add(name)
         # A cache may be an object of its own, which tests in one method and stores in another.
         is_accessor = is_straight and not stores and all(steps[i].op == "ATTR" for i in at["keyed"])
-        if not fills and ((at["keyed"] and not is_accessor) or (at["probed"] and stores)):
+        if not fills and ((at["keyed"] and not is_accessor) or ((at["probed"] or at["defaulted"]) and stores)):
             found.stateful.add(name)
         if not (fills and at["evicted"]):  # A cache that is kept small is counted, and searched for its oldest entry.
             if at["counted"] or (at["toured"] and not (stores and stores[0] < at["toured"][0])):
@@ -78,12 +92,19 @@ def caching_in(code: CodeType) -> Caching:
     return found
 
 
+def remembered(function: object) -> dict[object, object]:
+    """The results that `functools.lru_cache` holds for a function. It tells them only to the garbage collector."""
+    held = gc.get_referents(function)
+    table = [x for x in held if type(x) is dict and x is not vars(function)][-1]
+    linked = {id(key): result for key, result in itertools.pairwise(held)}  # if it is bounded, and keeps them in order
+    return {key: linked.get(id(key), result) for key, result in table.items()}
+
+
 def _note_attempt(found: Caching, code: Bytecode, name: str, attempt: int, stores: list[int]) -> None:
     """Say what it means that a key or an attribute is read in a `try`. A cache stores only once that has failed."""
     read = code.names.read
     if not stores:
-        if read.isdisjoint({"setdefault", "setattr"}):
-            found.tried.add(name)
+        (found.tried if read.isdisjoint({"setdefault", "setattr"}) else found.consulted).add(name)
     elif stores[0] > attempt:
         (found.tried if any(code.leads_to(attempt, store) for store in stores) else found.filled).add(name)
     elif not read.isdisjoint({"KeyError", "LookupError", "AttributeError"}):  # A broader `try` is for something else.
@@ -106,7 +127,9 @@ def _uses(code: Bytecode, probes: bool) -> dict[str, dict[str, list[int]]]:
         if step.op == "STORE_ATTR":
             way = "stored"
             uses[f".{name}"]["stored"].append(i)
-        elif step.op in ("STORE_SUBSCR", "DELETE_SUBSCR"):
+        elif step[:2] == after[:2] == ("COPY", 2):  # `table[key] += 1`
+            name, way = code.below(i, 1).argument, "added"
+        elif step.op in ("STORE_SUBSCR", "DELETE_SUBSCR") and steps[i - 1].op != "SWAP":
             name, way = code.below(i, 1).argument, "stored" if step.op == "STORE_SUBSCR" else "evicted"
         elif step.op == "CONST" and probes and any(later.op == "CALL" for later in steps[i + 1 : i + 3]):
             way = "probed"
@@ -123,6 +146,8 @@ def _way(taker: str) -> str | None:
     """How a value is used by the function, method or instruction that takes it."""
     if taker in ("CONTAINS_OP", "get"):
         return "keyed"
+    if taker == "setdefault":
+        return "defaulted"
     if taker.endswith("_NONE"):
         return "compared"
     if taker in _EVICTS:

@@ -29,6 +29,7 @@ Places: TypeAlias = dict[Hashable, Callable[[], object]]  # for each place, a fu
 _REFLECTION = frozenset(
     "getattr hasattr vars dir __dict__ attrgetter getmembers format_map AttributeError ImportError".split()
 )
+_FIELD = re.compile(r"\{[\w\[\]]*\.[^\W\d]")  # of a format that takes a member, as "{0.size}" does
 # Functions of otherwise harmless modules that read files, or run code where it is not watched.
 _OPAQUE = frozenset("input __import__ Thread ConfigParser load loadtxt genfromtxt fromfile from_file memmap".split())
 _CHANCE = re.compile(r"rand(n|int|perm)?(_like)?|normal|bernoulli|multinomial|poisson")
@@ -150,6 +151,10 @@ class Search:
     def _follow(self) -> None:
         while self._pending:
             value, label, named = self._pending.pop()
+            if not self._reflective and named and _reflects(value):  # Modules must be looked into again, and whole.
+                self._reflective = True
+                modules = [key for key, seen in self._seen.items() if issubclass(type(seen), ModuleType)]
+                self._pending += [(self._seen.pop(key), *key[1:]) for key in modules]
             if type(value) in (int, float, str, bool, type(None)) or (id(value), label, named) in self._seen:
                 continue
             self._seen[id(value), label, named] = value
@@ -309,6 +314,14 @@ class Search:
 
     def _doubt(self, reason: str) -> None:
         self.doubt = self.doubt or Doubt(reason, self._code)
+
+
+def _reflects(value: object) -> bool:
+    """Whether it takes members by name, under whatever name it goes itself."""
+    if type(value) is str:
+        return bool(_FIELD.search(value))
+    kinds = operator.attrgetter, operator.methodcaller
+    return type(value) in kinds or (type(value) is BuiltinFunctionType and value.__name__ in _REFLECTION)
 
 
 def _attribute(owner: object, name: str) -> object:

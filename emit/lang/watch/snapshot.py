@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import operator
 from collections.abc import Container, Iterator, Mapping
@@ -12,9 +13,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 import pycute
-from emit.lang.watch.caches import Caching
+from emit.lang.watch.caches import Caching, remembered
 from emit.lang.watch.contents import MISSING, rule_for
 from emit.lang.watch.origins import OURS, library_of, library_of_class
+from pycute import Expr
 
 Scope: TypeAlias = dict[str, object]
 
@@ -27,6 +29,14 @@ class Change(NamedTuple):
     name: str  # of the variable through which it is reached
     old: object
     assigned: bool = True  # It is the variable itself that has changed, and not something that it holds.
+
+
+class Entry(NamedTuple):
+    """Something that has been put in a cache."""
+
+    name: str
+    key: object
+    value: object
 
 
 class _Held(NamedTuple):
@@ -51,6 +61,8 @@ class Snapshot:
         # The dicts that have changed only as a cache does, by new entries or in order, and those entries.
         self._filled: dict[int, dict[object, object]] = {}
         self._rebound: list[Change] = []
+        self._made: list[Entry] = []  # the attributes and globals that were None or missing
+        self._results: dict[object, dict[object, object]] = {}  # of each function under `lru_cache`
 
     def add(self, name: str, value: object) -> None:
         self._roots.append((name, value))
@@ -80,6 +92,11 @@ class Snapshot:
                 self._held[id(value)] = held
                 if held.is_namespace:
                     self._namespaces.append(held)
+                elif (
+                    type(value) is functools._lru_cache_wrapper
+                    and library_of(getattr(value.__wrapped__, "__globals__", {})) is None
+                ):
+                    self._results[value] = remembered(value)
                 pending += [part for _, part in self._parts(held)]
 
     def _parts(self, held: _Held) -> Iterator[tuple[object, object]]:
@@ -98,6 +115,7 @@ class Snapshot:
         for key, held in self._held.items():
             now = _contents(held.value, views=True)
             assert now is not None
+            self._made += self._made_on_demand(held, now)
             if found := [*self._changed_attributes(held, now), *self._changed_items(held, now)]:
                 self._differences[key] = found
             elif isinstance(now.items, Mapping) and not same(tuple(held.items), tuple(now.items)):
@@ -105,7 +123,9 @@ class Snapshot:
         for key_, (scope, old) in self._globals.items():
             new = scope.get(key_[1], MISSING)
             made_on_demand = self._caching.tests and old is None and key_ not in self._direct and _is_worth_caching(new)
-            if not same(old, new) and not made_on_demand:
+            if made_on_demand:
+                self._made.append(Entry(key_[1], None, new))
+            elif not same(old, new):
                 self._rebound.append(Change(key_[1], old))
         return bool(self._differences or self._filled or self._rebound)
 
@@ -173,15 +193,55 @@ class Snapshot:
 
     def _not_caches(self) -> Iterator[int]:
         """Those of the filled dicts that, under any of their names, are used as no cache is."""
-        yield from self._filled.keys() & self._caching.passed.keys()
+        for table, labels in self._names_of_filled().items():
+            entries, names, caching = self._filled[table], set(labels), self._caching
+            # Tracing refuses a run-time value outside its block, so a table of those needs no more watching.
+            temporaries = entries and all(_is_run_time(x) and not _is_run_time(key) for key, x in entries.items())
+            is_toured = not temporaries and caching.toured & names
+            has_numbers = any(isinstance(x, (*_SCALARS, Expr)) for x in entries.values())
+            is_tally = has_numbers and caching.added & names and caching.consulted & names
+            if is_toured or is_tally or caching.tried & names or caching.stateful & names:
+                yield table
+
+    def _names_of_filled(self) -> dict[int, list[str]]:
         parts = (part for held in self._held.values() for part in held.attributes.items())
-        for name, value in itertools.chain(self._roots, parts):
-            if (entries := self._filled.get(id(value))) is not None:
-                # Tracing refuses a run-time value outside its block, so a table of those needs no more watching.
-                temporaries = entries and all(_is_run_time(x) and not _is_run_time(key) for key, x in entries.items())
-                is_seen = name in self._caching.tried or (name in self._caching.toured and not temporaries)
-                if is_seen or name in self._caching.stateful:
-                    yield id(value)
+        passed = ((name, table) for table, names in self._caching.passed.values() for name in sorted(names))
+        found = collections.defaultdict(list)
+        for name, value in itertools.chain(self._roots, parts, passed):
+            if id(value) in self._filled:
+                found[id(value)].append(name)
+        return found
+
+    def entries(self) -> Iterator[Entry]:
+        """What caches have gained, and would give back if the same code ran again."""
+        consulted = self._caching.consulted
+        for table, names in self._names_of_filled().items() if self._filled else ():
+            if not consulted.isdisjoint(names) and self._caching.emptied.isdisjoint(names):
+                yield from (Entry(names[0], *entry) for entry in self._filled[table].items())
+        yield from self._made
+        for function, before in self._results.items():
+            name = getattr(function, "__name__", "a function")
+            yield from (Entry(name, *entry) for entry in remembered(function).items() if entry[0] not in before)
+
+    def _made_on_demand(self, held: _Held, now: _Held) -> Iterator[Entry]:
+        for name, value in now.attributes.items():
+            if held.attributes.get(name) is None and value is not None:
+                is_lazy = isinstance(getattr(type(held.value), name, None), functools.cached_property)
+                if is_lazy or not self._caching.consulted.isdisjoint((name, f".{name}")):
+                    yield Entry(name, None, value)
+
+
+def run_time_values(value: object) -> Iterator[object]:
+    """Those that a value holds, to any depth."""
+    pending, seen = [value], set()
+    for part in pending:
+        if id(part) in seen or isinstance(part, type | ModuleType):
+            continue
+        seen.add(id(part))
+        if _is_run_time(part) and not isinstance(part, tuple):
+            yield part
+        elif held := _contents(part, views=False):
+            pending += (*held.attributes.values(), *(held.items.values() if type(held.items) is dict else held.items))
 
 
 def is_note(label: object, value: object, unread: Container[str]) -> bool:
