@@ -258,6 +258,7 @@ class Program:
     names: dict[Expr | Predicate, str] = field(default_factory=dict)  # what the author called each, for the printer
     dependent: bool = False  # it waits for earlier grids itself, so it may be launched before they end
     narrowings: list[Narrowing] = field(default_factory=list)  # for the report
+    spread: bool = False  # no SM may take more than its share of a small grid
 
     @property
     def threads(self) -> int:

@@ -100,14 +100,18 @@ def set_max_registers(count: int) -> None:
             )
 
 
-def wait_for_earlier_grids() -> None:
+def wait_for_earlier_grids(*, spread: bool = False) -> None:
     """Wait until the kernels before this one on the stream have ended, which lets it be launched while they run.
 
     It must come before the first access to global memory. Before sm_90 kernels never overlap, and it does nothing.
+
+    Blocks that start early crowd onto the SMs that are free first, so a grid of few blocks may take twice as long.
+    With `spread`, such a grid is launched with so much shared memory that no SM can take more than its share.
     """
     state = tracer()
     if state.program.target.sm >= 90:
         state.program.dependent = True
+        state.program.spread |= spread
         state.issue(barriers.grid_dependency_wait())
 
 

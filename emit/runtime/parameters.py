@@ -6,6 +6,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from math import prod
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from emit.runtime.plan import Plan
 from pycute.integers.expr import evaluate
 
 _MAP_BYTES = 128
+_MOST_SPREAD = 3  # blocks for each SM. More even out by themselves.
 _STRUCT_CODES = {"float32": "f", "float64": "d", "int32": "i", "uint32": "I", "int64": "q", "uint64": "Q"}
 _PROGRAMMATIC_STREAM_SERIALIZATION = driver.LaunchAttribute(6, (1,))
 
@@ -97,10 +99,10 @@ class Frame:
 
     def _add(self, plan: Plan, kernel: Launch) -> None:
         program, target = kernel.program, self._device.target
-        binary = kernel.specialisation.binary(target)
-        function = self._device.function(nvrtc.image(binary, target), program.name, program.shared_bytes)
+        binary, shared_bytes = kernel.specialisation.binary(target), _shared_bytes(kernel, self._device)
+        function = self._device.function(nvrtc.image(binary, target), program.name, shared_bytes)
         table = (ctypes.c_void_p * len(program.parameters))(*(self._place(plan, kernel, p) for p in program.parameters))
-        config = driver.LaunchConfig(kernel.grid, program.block, program.shared_bytes)
+        config = driver.LaunchConfig(kernel.grid, program.block, shared_bytes)
         if program.dependent and program.target.sm >= 90:
             config.attributes, config.attribute_count = ctypes.pointer(_PROGRAMMATIC_STREAM_SERIALIZATION), 1
         self._configs.append(config)
@@ -128,6 +130,14 @@ class Frame:
         else:
             _store(cell, value)
         return ctypes.addressof(cell)
+
+
+def _shared_bytes(kernel: Launch, device: driver.Device) -> int:
+    """What the kernel needs, or for one that is spread, just too much for an SM to hold a block beyond its share."""
+    share, needed = -(-prod(kernel.grid) // device.sms), kernel.program.shared_bytes
+    if not kernel.program.spread or share > _MOST_SPREAD:
+        return needed
+    return max(needed, device.shared_bytes // (share + 1))  # Each block costs 1 KiB more, and an SM has 1 KiB more.
 
 
 class _TensorMap:

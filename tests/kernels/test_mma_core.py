@@ -1,6 +1,7 @@
 import os
 import random
 import re
+import types
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import emit
 from emit import BlockSwizzle, MmaCore
 from emit.compiler import nvrtc
 from emit.dtypes import as_dtype
+from emit.runtime import parameters
 
 FMA = (1, 1, 1)
 SHAPES = {
@@ -262,3 +264,12 @@ def test_the_operator_class_follows_from_the_instruction():
     shapes = None, (1, 1, 1), (8, 8, 4), (64, 64, 16)
     classes = [emit.MmaCore(tile=(64, 64, 64), instruction=shape).operator_class for shape in shapes]
     assert classes == [None, "simt", "tensor_cores", "tensor_cores"]
+
+
+@pytest.mark.parametrize(("tiles", "held"), [(1, 1), (132, 1), (133, 2), (396, 3), (397, 8)])
+def test_no_sm_can_take_more_than_its_share_of_a_small_grid(tiles, held):
+    a, b = np.empty((32 * tiles, 64), np.float32), np.empty((64, 32), np.float32)
+    core = emit.MmaCore((32, 32, 32), stages=3)
+    (kernel,) = emit.plan_gemm(a, b, config=core, arch="sm_90a", backend="sim").kernels
+    program, h100 = kernel.program, types.SimpleNamespace(sms=132, shared_bytes=227 * 1024)
+    assert program.target.blocks_per_sm(program.threads, parameters._shared_bytes(kernel, h100), 32) == held

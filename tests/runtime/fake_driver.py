@@ -434,7 +434,8 @@ def cuLaunchKernelEx(config, function, table, extra):
     program, stream = kernel.program, int(config.hStream)
     need(function and function["device"] == current() and function["name"] == program.name, INVALID_HANDLE)
     check_stream(stream)
-    need(not extra and program.shared_bytes == config.sharedMemBytes <= function["shared"])
+    need(not extra and program.shared_bytes <= config.sharedMemBytes <= function["shared"])
+    need(program.spread or program.shared_bytes == config.sharedMemBytes)
     need((config.blockDimX, config.blockDimY, config.blockDimZ) == program.block)
     first = get(config.getPtr() + 40, c_uint64, 1)[0]  # The bindings list only the attributes that they set.
     attributes = [driver.CUlaunchAttribute(first + 72 * i) for i in range(config.numAttrs)]

@@ -50,7 +50,8 @@ def gemm(
 def multiply_and_store(product: Product, D: Planes, epilogue: Epilogue | ComplexEpilogue, tile_of: Partition) -> None:
     """All of the kernel but where its tiles lie. `tile_of` cuts the block's tile from any tensor shaped like `D`."""
     design, core = product.design, product.design.core
-    lang.wait_for_earlier_grids()  # Later grids are not let in early, since their blocks would crowd onto the idle SMs.
+    # Later grids are not let in early, since their blocks would crowd onto the idle SMs.
+    lang.wait_for_earlier_grids(spread=True)
     MAINLOOPS[core.mainloop](product)
     if design.slices > 1:
         add_slices(product)
