@@ -171,7 +171,8 @@ def test_tf32_rounds_its_inputs_and_only_when_asked(backend):
 )
 @pytest.mark.parametrize("n", [1, 30])
 def test_a_long_k_is_split_on_every_architecture(dtype, arch, n, backend):
-    a, b, c = small(21, 2048, dtype=dtype), small(2048, n, dtype=dtype), small(n, dtype=dtype)
+    k = 24576 if (dtype, n) == ("float32", 1) else 2048  # For a vector, a block's threads share far more of K.
+    a, b, c = small(21, k, dtype=dtype), small(k, n, dtype=dtype), small(n, dtype=dtype)
     assert emit.plan_gemm(a, b, c, arch=arch).kernels[-1].name == "sum_splits_kernel"
     d = emit.gemm(a, b, c, beta=2, epilogue="relu", arch=arch, backend=backend)
     np.testing.assert_array_equal(d, np.maximum(wide(a) @ wide(b) + 2 * c, 0))

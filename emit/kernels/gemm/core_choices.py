@@ -16,6 +16,7 @@ from pycute import MmaAtom, mma_atom
 Shape = tuple[int, int, int]
 
 LARGEST_EXTENT = 1024
+LARGEST_DIRECT_EXTENT = 4096
 MOST_STAGES = 64
 # The least and the most stages of each mainloop, and how many it has unless told.
 STAGES = {
@@ -24,6 +25,7 @@ STAGES = {
     "multistage": (3, MOST_STAGES, 3),
     "preload": (1, MOST_STAGES, 2),
     "tma": (2, MOST_STAGES, 4),
+    "direct": (1, 1, 1),
 }
 WORDS = {
     "mainloop": tuple(STAGES),
@@ -78,10 +80,7 @@ class CoreChoices:
 
     def _tidy(self) -> None:
         """Check each choice by itself, and give it its one spelling, so that equal cores compare equal."""
-        tidied: dict[str, object] = {
-            "tile": _extents("tile", self.tile),
-            "cluster": _extents("cluster", self.cluster, 2),
-        }
+        tidied: dict[str, object] = {"cluster": _extents("cluster", self.cluster, 2)}
         if self.warp is not None:
             tidied["warp"] = _extents("warp", self.warp)
         if isinstance(self.instruction, str | MmaAtom):
@@ -106,6 +105,8 @@ class CoreChoices:
                 tidied[name] = _SYNONYMS.get(word, word)
                 if tidied[name] not in words:
                     raise ValueError(f"{name} is {' or '.join(map(repr, words))}, not {given!r}")
+        largest = LARGEST_DIRECT_EXTENT if tidied.get("mainloop") == "direct" else LARGEST_EXTENT
+        tidied["tile"] = _extents("tile", self.tile, largest=largest)
         if not isinstance(self.block_order, BlockSwizzle):
             raise TypeError(f"block_order is an emit.BlockSwizzle, not {self.block_order!r}")
         for name, value in tidied.items():
@@ -148,13 +149,15 @@ class CoreChoices:
         return f"MmaCore({', '.join(shown)})"
 
 
-def _extents(name: str, given: Iterable[SupportsIndex], count: int = 3) -> tuple[int, ...]:
+def _extents(
+    name: str, given: Iterable[SupportsIndex], count: int = 3, largest: int = LARGEST_EXTENT
+) -> tuple[int, ...]:
     try:
         extents = tuple(map(operator.index, given))
     except TypeError:
         raise TypeError(f"{name} is {count} whole numbers, ({', '.join('MNK'[:count])}), not {given!r}") from None
-    if len(extents) != count or not all(1 <= extent <= LARGEST_EXTENT for extent in extents):
-        raise ValueError(f"{name} is ({', '.join('MNK'[:count])}), each from 1 to {LARGEST_EXTENT}, not {given!r}")
+    if len(extents) != count or not all(1 <= extent <= largest for extent in extents):
+        raise ValueError(f"{name} is ({', '.join('MNK'[:count])}), each from 1 to {largest}, not {given!r}")
     return extents
 
 

@@ -10,6 +10,7 @@ from emit.dtypes import DType
 from emit.kernels.gemm import tuned
 from emit.kernels.gemm.blackwell import plan as blackwell
 from emit.kernels.gemm.blackwell.plan import BlackwellConfig
+from emit.kernels.gemm.direct import plan as direct
 from emit.kernels.gemm.given import checked_config
 from emit.kernels.gemm.hopper import choice as hopper_choice
 from emit.kernels.gemm.hopper import plan as hopper
@@ -65,6 +66,13 @@ def _hopper(builder: Builder, problem: Problem, given: Config | None) -> Design:
     )
 
 
+def _direct(builder: Builder, problem: Problem, given: Config | None) -> Design:
+    core = given if isinstance(given, MmaCore) else direct.choose(problem, builder.sms)
+    core = replace(core, splits=min(core.splits, ceil_div(problem.sizes[2], core.tile[2])))
+    dealing = direct.dealing_for(problem, core)
+    return Design(core, problem, problem.sum_type, lambda part: direct.launch(builder, part, core, dealing))
+
+
 def _portable(builder: Builder, problem: Problem, given: Config | None) -> Design:
     m, n, k, _ = problem.sizes
     if not isinstance(given, MmaCore):
@@ -103,6 +111,12 @@ FAMILIES = (
     ),
     Family(
         lambda problem, builder: hopper.serves(problem, builder.target), _uses_tma, _hopper, hopper_choice.candidates
+    ),
+    Family(
+        lambda problem, builder: direct.serves(problem),
+        lambda config: isinstance(config, MmaCore) and config.mainloop == "direct",
+        _direct,
+        _portable_candidates,
     ),
     Family(lambda problem, builder: True, lambda config: True, _portable, _portable_candidates),
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from emit import dtypes
 from emit.kernels.gemm.core_choices import CoreChoices
+from emit.kernels.gemm.direct import derivation as direct
 from emit.kernels.gemm.hopper import from_core
 from emit.kernels.gemm.portable import derivation
 
@@ -38,5 +39,5 @@ class MmaCore(CoreChoices):
         """
         if not {a, b} <= {"row", "column"}:
             raise ValueError(f"an operand is 'row'- or 'column'-major, not {a!r} and {b!r}")
-        explain = from_core.explain if self.mainloop == "tma" else derivation.explain
+        explain = {"tma": from_core.explain, "direct": direct.explain}.get(self.mainloop, derivation.explain)
         return explain(self, dtypes.as_dtype(dtype), a, b, arch, math)

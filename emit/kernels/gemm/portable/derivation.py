@@ -209,6 +209,8 @@ def derive(core: CoreChoices, a: Source, b: Source, planes: int, target: Target,
     """Work out a kernel, or say why these choices make none."""
     if core.mainloop == "tma":
         raise ValueError(f'mainloop="tma" needs sm_90a and real inputs that wgmma reads, not {a.dtype} on {target}')
+    if core.mainloop == "direct":
+        raise ValueError("the direct mainloop is for real float32, not planar complex numbers")
     if core.mainloop == "multistage" and target.sm < 80:
         raise ValueError(f"the multistage mainloop needs the cp.async of sm_80, but the architecture is {target}")
     atom = _find_atom(core, a, b, target, math)
