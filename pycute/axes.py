@@ -81,7 +81,7 @@ def divide_by_axis(layout: Layout, tiler: Layout) -> Layout:
 
     def tiles(axis: Path) -> Layout:
         _part("logical_divide", tiler, layout.shape, axis)
-        return logical_divide(get(layout, axis), _along(tiler, axis))[1]  # type: ignore[no-any-return]
+        return logical_divide(get(layout, axis), _along(tiler, axis))[1]
 
     return joined([composition(layout, tiler), _by_axis(_axes(tiler), tiles, layout.shape)])
 

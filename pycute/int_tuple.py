@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from pycute.basis import Basis, ScaledBasis
 from pycute.errors import MAX_DEPTH as MAX_DEPTH
@@ -53,7 +53,14 @@ class Shaped(Pictured):
         raise NotImplementedError
 
 
-def rearranged(x: Shaped | IntTuple, change: Callable[[IntTuple], IntTuple]) -> Any:
+LayoutLike = TypeVar("LayoutLike", bound=Shaped)
+
+
+@overload
+def rearranged(x: LayoutLike, change: Callable[[IntTuple], IntTuple]) -> LayoutLike: ...
+@overload
+def rearranged(x: IntTuple, change: Callable[[IntTuple], IntTuple]) -> IntTuple: ...
+def rearranged(x: Shaped | IntTuple, change: Callable[[IntTuple], IntTuple]) -> Shaped | IntTuple:
     """Apply `change` to a tuple, or to both the shape and the stride of a layout or tensor."""
     if isinstance(x, Shaped):
         return x._with_layout(lambda layout: type(layout)(change(layout.shape), change(layout.stride)))
@@ -152,7 +159,11 @@ def leaves(x: IntTuple, depth: int = 0) -> tuple[Any, ...]:
     return tuple(found)
 
 
-def flatten(x: Shaped | IntTuple) -> Any:
+@overload
+def flatten(x: LayoutLike) -> LayoutLike: ...
+@overload
+def flatten(x: IntTuple) -> tuple[IntTuple, ...]: ...
+def flatten(x: Shaped | IntTuple) -> Shaped | tuple[IntTuple, ...]:
     """The leaves of a tuple, or a layout or tensor without its nesting.
 
     >>> flatten((2, (3, (4,))))
@@ -461,7 +472,11 @@ def has_none(coord: Coord) -> bool:
     return False
 
 
-def slice_(coord: Coord, target: Shaped | IntTuple) -> Any:
+@overload
+def slice_(coord: Coord, target: LayoutLike) -> LayoutLike: ...
+@overload
+def slice_(coord: Coord, target: IntTuple) -> IntTuple: ...
+def slice_(coord: Coord, target: Shaped | IntTuple) -> Shaped | IntTuple:
     """The modes of `target` that `coord` keeps, as one tuple.
 
     >>> slice_((None, (0, None)), (4, (2, 3)))
@@ -470,7 +485,11 @@ def slice_(coord: Coord, target: Shaped | IntTuple) -> Any:
     return rearranged(target, lambda modes: _chosen(coord, modes, True))
 
 
-def dice(coord: Coord, target: Shaped | IntTuple) -> Any:
+@overload
+def dice(coord: Coord, target: LayoutLike) -> LayoutLike: ...
+@overload
+def dice(coord: Coord, target: IntTuple) -> IntTuple: ...
+def dice(coord: Coord, target: Shaped | IntTuple) -> Shaped | IntTuple:
     """The modes of `target` that `slice_` leaves out."""
     if not isinstance(coord, NESTED) and not keeps(coord):
         return target

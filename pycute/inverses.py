@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import gcd
-from typing import Any
+from typing import Any, overload
 
 from pycute.compact import plain_layout
 from pycute.compose import Refusal, compose
@@ -64,7 +64,7 @@ def _chain(pending: list[Leaf]) -> tuple[list[Mode], Int]:
     return modes, end
 
 
-def _other_inverse(inverse: Callable[[Layout], Layout], layout: object) -> Any:
+def _other_inverse(inverse: Callable[[Layout], Layout], layout: object) -> Layout | ComposedLayout | Swizzle | None:
     if layout is None:
         return None
     if is_int(layout):
@@ -102,7 +102,15 @@ def _swizzled_right_inverse(layout: ComposedLayout) -> Layout | ComposedLayout:
     return ComposedLayout(inner, -layout.offset, ComposedLayout(swizzle, 0, Layout(count)))
 
 
-def right_inverse(layout: LayoutBase | Swizzle | Int | None) -> Any:
+@overload
+def right_inverse(layout: Layout | Int) -> Layout: ...
+@overload
+def right_inverse(layout: LayoutBase) -> Layout | ComposedLayout: ...
+@overload
+def right_inverse(layout: Swizzle) -> Swizzle: ...
+@overload
+def right_inverse(layout: None) -> None: ...
+def right_inverse(layout: LayoutBase | Swizzle | Int | None) -> Layout | ComposedLayout | Swizzle | None:
     """The indices at which `layout` gives 0, 1, 2, ..., for as long as it does.
 
     Law: layout(result(i)) == i for every i below size(result), which is as large as can be if `layout` is injective.
@@ -153,7 +161,15 @@ def _searched_right_inverse(layout: Layout, strides: list[int], end: Int) -> Lay
     return found if found.size() > end else None
 
 
-def left_inverse(layout: LayoutBase | Swizzle | Int | None) -> Any:
+@overload
+def left_inverse(layout: Layout | Int) -> Layout: ...
+@overload
+def left_inverse(layout: LayoutBase) -> Layout | ComposedLayout: ...
+@overload
+def left_inverse(layout: Swizzle) -> Swizzle: ...
+@overload
+def left_inverse(layout: None) -> None: ...
+def left_inverse(layout: LayoutBase | Swizzle | Int | None) -> Layout | ComposedLayout | Swizzle | None:
     """The layout that takes each offset back to its index.
 
     Law: result(layout(i)) == i if `layout` is injective, and otherwise result(layout(i)) is some index of

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, overload
 
 from pycute.basis import Basis, ScaledBasis, terms_of
 from pycute.coordinates import offset_at
@@ -28,6 +28,7 @@ from pycute.int_tuple import (
     unflatten,
     wrap,
 )
+from pycute.int_tuple import LayoutLike as LayoutLike
 from pycute.integers.expr import Int, structure
 from pycute.integers.proofs import Facts, same
 from pycute.nvidia_names import forwarder
@@ -38,9 +39,6 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
     from pycute.swizzle import ComposedLayout
-
-
-LayoutLike = TypeVar("LayoutLike", bound=Shaped)
 
 
 class Operation(Protocol):
@@ -494,7 +492,11 @@ def coshape(layout: Shaped, *path: ModePath, mode: ModePath | None = None) -> In
     return part._coshape() if isinstance(part, Layout) else part.cosize()
 
 
-def get(x: Shaped | IntTuple, *path: ModePath, mode: ModePath | None = None) -> Any:
+@overload
+def get(x: LayoutLike, *path: ModePath, mode: ModePath | None = None) -> LayoutLike: ...
+@overload
+def get(x: IntTuple, *path: ModePath, mode: ModePath | None = None) -> IntTuple: ...
+def get(x: Shaped | IntTuple, *path: ModePath, mode: ModePath | None = None) -> Shaped | IntTuple:
     """The mode of a tuple, a layout or a tensor that the indices lead to.
 
     >>> get((4, (2, 3)), 1, 0), get(Layout((4, (2, 3))), mode=[1])
@@ -512,7 +514,13 @@ def stride(x: Shaped, *path: ModePath, mode: ModePath | None = None) -> IntTuple
     return mode_at(layout.stride, mode_path(path, mode))
 
 
-def slice_and_offset(crd: Coord, layout: LayoutBase) -> tuple[Any, Any]:
+@overload
+def slice_and_offset(crd: Coord, layout: Layout) -> tuple[Layout, IntTuple]: ...
+@overload
+def slice_and_offset(crd: Coord, layout: ComposedLayout) -> tuple[ComposedLayout, int]: ...
+@overload
+def slice_and_offset(crd: Coord, layout: LayoutBase) -> tuple[LayoutBase, IntTuple]: ...
+def slice_and_offset(crd: Coord, layout: LayoutBase) -> tuple[LayoutBase, IntTuple]:
     """The modes that `crd` keeps, and the offset of the rest of it. A swizzled layout keeps that inside itself.
 
     >>> slice_and_offset((None, 2), Layout((4, 8)))

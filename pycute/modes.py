@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import overload
 
 from pycute.errors import LayoutError, LayoutTypeError
 from pycute.int_tuple import (
@@ -19,7 +19,7 @@ from pycute.int_tuple import (
     text,
     wrap,
 )
-from pycute.layout import Layout, make_layout, not_a_layout
+from pycute.layout import Layout, LayoutLike, make_layout, not_a_layout
 from pycute.typing import IntTuple, ModePath, as_constant
 
 
@@ -32,9 +32,17 @@ def _span(name: str, x: Shaped | IntTuple, begin: int, end: int | None) -> slice
     return slice(first, last)
 
 
+@overload
+def select(
+    x: LayoutLike, modes: Iterable[int] | int | None = None, *, mode: Iterable[int] | int | None = None
+) -> LayoutLike: ...
+@overload
+def select(
+    x: IntTuple, modes: Iterable[int] | int | None = None, *, mode: Iterable[int] | int | None = None
+) -> IntTuple: ...
 def select(
     x: Shaped | IntTuple, modes: Iterable[int] | int | None = None, *, mode: Iterable[int] | int | None = None
-) -> Any:
+) -> Shaped | IntTuple:
     """These modes, in this order. `mode` is the DSL's name for `modes`.
 
     >>> print(select(Layout((2, 3, 4)), (2, 0)))
@@ -50,13 +58,21 @@ def select(
     return rearranged(x, lambda tree: tuple(wrap(tree)[i] for i in chosen))
 
 
-def take(x: Shaped | IntTuple, begin: int, end: int | None = None) -> Any:
+@overload
+def take(x: LayoutLike, begin: int, end: int | None = None) -> LayoutLike: ...
+@overload
+def take(x: IntTuple, begin: int, end: int | None = None) -> IntTuple: ...
+def take(x: Shaped | IntTuple, begin: int, end: int | None = None) -> Shaped | IntTuple:
     """The modes from `begin` up to, but not including, `end`."""
     span = _span("take", x, begin, end)
     return rearranged(x, lambda tree: wrap(tree)[span])
 
 
-def group(x: Shaped | IntTuple, begin: int, end: int | None = None) -> Any:
+@overload
+def group(x: LayoutLike, begin: int, end: int | None = None) -> LayoutLike: ...
+@overload
+def group(x: IntTuple, begin: int, end: int | None = None) -> IntTuple: ...
+def group(x: Shaped | IntTuple, begin: int, end: int | None = None) -> Shaped | IntTuple:
     """Make one mode of those from `begin` up to, but not including, `end`.
 
     >>> print(group(Layout((2, 3, 4)), 0, 2))
@@ -66,12 +82,20 @@ def group(x: Shaped | IntTuple, begin: int, end: int | None = None) -> Any:
     return rearranged(x, lambda tree: (*wrap(tree)[: span.start], wrap(tree)[span], *wrap(tree)[span.stop :]))
 
 
-def group_modes(x: Shaped | IntTuple, begin: int, end: int | None = None) -> Any:
+@overload
+def group_modes(x: LayoutLike, begin: int, end: int | None = None) -> LayoutLike: ...
+@overload
+def group_modes(x: IntTuple, begin: int, end: int | None = None) -> IntTuple: ...
+def group_modes(x: Shaped | IntTuple, begin: int, end: int | None = None) -> Shaped | IntTuple:
     """`group`, by its name for tensors in C++ and for everything in the DSL."""
     return group(x, begin, end)
 
 
-def replace(x: Shaped | IntTuple, mode: ModePath, new: Layout | IntTuple) -> Any:
+@overload
+def replace(x: LayoutLike, mode: ModePath, new: Layout | IntTuple) -> LayoutLike: ...
+@overload
+def replace(x: IntTuple, mode: ModePath, new: Layout | IntTuple) -> IntTuple: ...
+def replace(x: Shaped | IntTuple, mode: ModePath, new: Layout | IntTuple) -> Shaped | IntTuple:
     """Put `new` in place of one mode, or of the nested one that a list of indices leads to. C++'s `replace<mode>`.
 
     >>> print(replace(Layout((2, 3, 4)), 1, Layout(5, 100)))
@@ -96,7 +120,7 @@ def replace(x: Shaped | IntTuple, mode: ModePath, new: Layout | IntTuple) -> Any
     )
 
 
-def _extended(x: Shaped | IntTuple, mode: Layout | IntTuple, to_rank: int | None, at_end: bool) -> Any:
+def _extended(x: Shaped | IntTuple, mode: Layout | IntTuple, to_rank: int | None, at_end: bool) -> Shaped | IntTuple:
     copies = 1 if to_rank is None else as_constant(to_rank, "a rank") - rank(x)
     if copies > MAX_LEAVES:
         raise LayoutError(f"a rank of {to_rank} is past the limit of {MAX_LEAVES} leaves")
@@ -110,15 +134,31 @@ def _extended(x: Shaped | IntTuple, mode: Layout | IntTuple, to_rank: int | None
     return x._with_layout(lambda layout: make_layout([*layout, *extra] if at_end else [*extra, *layout]))
 
 
+@overload
+def append(
+    x: LayoutLike, mode: Layout | IntTuple = None, *, rank: int | None = None, up_to_rank: int | None = None
+) -> LayoutLike: ...
+@overload
+def append(
+    x: IntTuple, mode: Layout | IntTuple = None, *, rank: int | None = None, up_to_rank: int | None = None
+) -> IntTuple: ...
 def append(
     x: Shaped | IntTuple, mode: Layout | IntTuple = None, *, rank: int | None = None, up_to_rank: int | None = None
-) -> Any:
+) -> Shaped | IntTuple:
     """Add a mode at the end, or as many copies of it as make up `rank`. For a layout it is `1:0` by default."""
     return _extended(x, mode, up_to_rank if rank is None else rank, True)
 
 
+@overload
+def prepend(
+    x: LayoutLike, mode: Layout | IntTuple = None, *, rank: int | None = None, up_to_rank: int | None = None
+) -> LayoutLike: ...
+@overload
+def prepend(
+    x: IntTuple, mode: Layout | IntTuple = None, *, rank: int | None = None, up_to_rank: int | None = None
+) -> IntTuple: ...
 def prepend(
     x: Shaped | IntTuple, mode: Layout | IntTuple = None, *, rank: int | None = None, up_to_rank: int | None = None
-) -> Any:
+) -> Shaped | IntTuple:
     """Add a mode at the front, or as many copies of it as make up `rank`. For a layout it is `1:0` by default."""
     return _extended(x, mode, up_to_rank if rank is None else rank, False)

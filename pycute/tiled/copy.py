@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
-from typing import Any
+from typing import overload
 
 from pycute.algebra import coalesce, composition, filter
 from pycute.atoms import CopyAtom, copy_atom
@@ -16,7 +16,7 @@ from pycute.integers.expr import Int
 from pycute.inverses import left_inverse, right_inverse
 from pycute.layout import Layout, LayoutBase, cosize, flat_modes, make_layout
 from pycute.notebook import Pictured
-from pycute.tensor import Tensor, all_modes
+from pycute.tensor import Tensor, TensorLike, all_modes
 from pycute.tiled.checks import check_thread_count, checked_thread, numbering, regrouped, static_layout
 from pycute.tiled.mma import TiledMMA
 from pycute.tiling import logical_divide, raked_product, zipped_divide
@@ -163,22 +163,40 @@ class ThrCopy:
     copy: TiledCopy
     thread: Int
 
-    def partition(self, side: str, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition(self, side: str, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition(self, side: str, tensor: LayoutBase) -> Tensor: ...
+    def partition(self, side: str, tensor: Tensor | LayoutBase) -> Tensor:
         """This thread's elements of `tensor`, taken as the source "S" or the destination "D"."""
         check_side(side)
-        return regrouped(tensor, _by_thread, self.copy, side)[(self.thread, None), all_modes(tensor)]
+        share: Tensor = regrouped(tensor, _by_thread, self.copy, side)[(self.thread, None), all_modes(tensor)]
+        return share
 
-    def partition_S(self, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition_S(self, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition_S(self, tensor: LayoutBase) -> Tensor: ...
+    def partition_S(self, tensor: Tensor | LayoutBase) -> Tensor:
         """The elements that this thread reads."""
         return self.partition("S", tensor)
 
-    def partition_D(self, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition_D(self, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition_D(self, tensor: LayoutBase) -> Tensor: ...
+    def partition_D(self, tensor: Tensor | LayoutBase) -> Tensor:
         """The elements that this thread writes."""
         return self.partition("D", tensor)
 
-    def retile_S(self, fragment: Tensor | LayoutBase) -> Any:
+    @overload
+    def retile_S(self, fragment: TensorLike) -> TensorLike: ...
+    @overload
+    def retile_S(self, fragment: LayoutBase) -> Tensor: ...
+    def retile_S(self, fragment: Tensor | LayoutBase) -> Tensor:
         """The registers of an MMA's fragment, regrouped to line up with this copy's partition of the other side."""
-        return regrouped(fragment, _retiled, self.copy)[None, (0, *[None] * (rank(fragment) - 1))]
+        retiled: Tensor = regrouped(fragment, _retiled, self.copy)[None, (0, *[None] * (rank(fragment) - 1))]
+        return retiled
 
     retile_D = retile_S
 

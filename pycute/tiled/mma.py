@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import lcm
-from typing import Any
+from typing import overload
 
 from pycute.algebra import complement, composition
 from pycute.atoms import MmaAtom, mma_atom
@@ -18,7 +18,7 @@ from pycute.integers.expr import Int
 from pycute.inverses import right_inverse
 from pycute.layout import Layout, LayoutBase, flat_modes, make_layout
 from pycute.notebook import Pictured
-from pycute.tensor import Tensor, as_tensor, make_tensor
+from pycute.tensor import Tensor, TensorLike, as_tensor, make_tensor
 from pycute.tiled.checks import check_thread_count, checked_thread, numbering, regrouped, static_layout
 from pycute.tiling import logical_divide, tiled_product, zipped_divide
 from pycute.typing import IntTuple, Tiler
@@ -247,38 +247,63 @@ class ThrMMA:
     mma: TiledMMA
     vmnk: tuple[Int, ...]
 
-    def partition(self, operand: str, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition(self, operand: str, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition(self, operand: str, tensor: LayoutBase) -> Tensor: ...
+    def partition(self, operand: str, tensor: Tensor | LayoutBase) -> Tensor:
         """This thread's elements of `tensor`, taken as operand "A", "B" or "C"."""
         operand_modes(operand)
         return self._share(operand, tensor, None)
 
-    def _share(self, operand: str, tensor: Tensor | LayoutBase, held: Layout | None) -> Any:
+    def _share(self, operand: str, tensor: Tensor | LayoutBase, held: Layout | None) -> Tensor:
         i, j = operand_modes(operand)
         thread = self.vmnk[0], (self.vmnk[1 + i], self.vmnk[1 + j])
-        return regrouped(tensor, _by_thread, self.mma, operand, held)[thread, (None, (None,) * rank(tensor))]
+        share: Tensor = regrouped(tensor, _by_thread, self.mma, operand, held)[thread, (None, (None,) * rank(tensor))]
+        return share
 
-    def _scales(self, operand: str, tensor: Tensor | LayoutBase, held: Layout | None) -> Any:
+    def _scales(self, operand: str, tensor: Tensor | LayoutBase, held: Layout | None) -> Tensor:
         if held is None:
             raise LayoutError(f"{self.mma.atom.name} keeps no scales in registers.")
         return self._share(operand, tensor, held)
 
-    def partition_SFA(self, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition_SFA(self, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition_SFA(self, tensor: LayoutBase) -> Tensor: ...
+    def partition_SFA(self, tensor: Tensor | LayoutBase) -> Tensor:
         """The scales that this thread supplies, from an (M, K, ...) tensor that gives each element's."""
         return self._scales("A", tensor, self.mma.atom.sfa_layout)
 
-    def partition_SFB(self, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition_SFB(self, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition_SFB(self, tensor: LayoutBase) -> Tensor: ...
+    def partition_SFB(self, tensor: Tensor | LayoutBase) -> Tensor:
         """The scales that this thread supplies, from an (N, K, ...) tensor that gives each element's."""
         return self._scales("B", tensor, self.mma.atom.sfb_layout)
 
-    def partition_A(self, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition_A(self, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition_A(self, tensor: LayoutBase) -> Tensor: ...
+    def partition_A(self, tensor: Tensor | LayoutBase) -> Tensor:
         """This thread's elements of an (M, K, ...) tensor."""
         return self.partition("A", tensor)
 
-    def partition_B(self, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition_B(self, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition_B(self, tensor: LayoutBase) -> Tensor: ...
+    def partition_B(self, tensor: Tensor | LayoutBase) -> Tensor:
         """This thread's elements of an (N, K, ...) tensor."""
         return self.partition("B", tensor)
 
-    def partition_C(self, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition_C(self, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition_C(self, tensor: LayoutBase) -> Tensor: ...
+    def partition_C(self, tensor: Tensor | LayoutBase) -> Tensor:
         """This thread's elements of an (M, N, ...) tensor."""
         return self.partition("C", tensor)
 
