@@ -124,7 +124,7 @@ def composition(a: Shaped | Swizzle, b: Tiler) -> Shaped:
     """
     if not isinstance(a, Layout):
         if isinstance(a, Swizzle):
-            return ComposedLayout(a, 0, b)
+            return ComposedLayout(a, 0, b)  # type: ignore[arg-type]  # It refuses any other tiler.
         if isinstance(b, ComposedLayout | Swizzle) and isinstance(a, Shaped):
             return a._through(b)
         return lifted(composition, a, b)

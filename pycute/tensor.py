@@ -50,7 +50,7 @@ Window: TypeAlias = "Span | tuple[Window, ...] | None"  # nested as a coordinate
 class Host:
     """What limits and coordinates mean outside a kernel. The kernel language puts its own in `Tensor._language`."""
 
-    def index(self, x: object) -> object:
+    def index(self, x: Coord) -> Coord:
         """One leaf of a coordinate, as a layout takes it."""
         return x
 
@@ -284,6 +284,7 @@ def _window(coord: Coord, shape: IntTuple) -> Window:
         return None
     if isinstance(coord, slice):
         return Tensor._language.span(coord, product(shape))
+    assert isinstance(coord, tuple | list)
     if len(coord) != rank(shape):
         raise LayoutError(f"a slice with {len(coord)} modes does not fit the shape {text(shape)}")
     return tuple(map(_window, coord, wrap(shape)))

@@ -32,7 +32,7 @@ Split = Callable[[Layout, Tiler], Layout]  # a divide or a product of one mode
 _UNIT = Layout(1, 0)
 
 
-def _tile(name: str, layout: Layout, tiler: Layout | Int) -> Layout:
+def _tile(name: str, layout: Layout, tiler: Tiler) -> Layout:
     if isinstance(tiler, Layout):
         return tiler
     size = tile_size(name, tiler)
@@ -60,7 +60,7 @@ def _pair(a: Layout, b: Layout) -> Layout:
     return assemble((a._shape, b._shape), (a._stride, b._stride), [*a._modes, *b._modes], a._static and b._static)
 
 
-def _divide(a: Layout, tiler: Layout | Int) -> Layout:
+def _divide(a: Layout, tiler: Tiler) -> Layout:
     if type(tiler) is int and tiler > 1 and a._static:
         # The everyday cases, in which nothing can go wrong.
         if len(a._modes) == 1:
@@ -102,7 +102,7 @@ def _divide_within(a: Layout, b: Layout, extents: list[Int]) -> Layout:
         raise Refusal(f"With its complement, B is {both}.\n  {refusal}") from None
 
 
-def _multiply(a: Layout, tiler: Layout | Int) -> Layout:
+def _multiply(a: Layout, tiler: Tiler) -> Layout:
     b = _tile("a product", a, tiler)
     try:
         if not b._static and has_basis(b):

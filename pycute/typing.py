@@ -4,20 +4,46 @@ from __future__ import annotations
 
 import sys
 from abc import ABC
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias
 
 from pycute.errors import LayoutError, LayoutTypeError, described
 from pycute.integers.expr import Expr
 
-# How these nest is known only at run time, where it is checked. Spelled as unions, they would need a cast at each use.
+if TYPE_CHECKING:
+    from types import EllipsisType
+
+    from pycute.basis import Basis
+    from pycute.layout import LayoutBase
+    from pycute.swizzle import Swizzle
+    from pycute.tensor import Tensor
+
+
+class SympyValue(Protocol):
+    """A sympy expression, told by an attribute so that a checker needs no types for sympy."""
+
+    @property
+    def is_Symbol(self) -> bool: ...
+
+
+class Changing(Protocol):
+    """A kernel's variable, which stands for its present value."""
+
+    def get(self) -> int | Expr: ...
+
+
+# How a shape nests is known only at run time, where it is checked. As a union, it would need a cast at each use.
 # So would a size or an offset, which is an int, an `Expr`, an array or a coordinate as the operands decide.
 IntTuple: TypeAlias = Any  # an integer, or a tuple of IntTuples
-Coord: TypeAlias = Any  # an IntTuple; in a slice, None or `:` keeps a mode
-Tiler: TypeAlias = Any  # an integer, a layout, None, or a tuple of Tilers
-ModePath: TypeAlias = "int | tuple[int, ...] | list[int]"  # a mode, or the indices that lead to a nested one
 Mode: TypeAlias = tuple[Any, Any]  # the size and stride of one leaf
+
+IntLike: TypeAlias = SupportsIndex | SympyValue  # Python's or numpy's integer, an `Expr`, or sympy's
+# In a slice, None or `:` keeps a mode. A kernel's tensor also takes `...`, an integer that was loaded, and a variable.
+Coord: TypeAlias = "IntLike | Basis | slice | EllipsisType | Tensor | Changing | Sequence[Coord] | None"
+Tiler: TypeAlias = "IntLike | LayoutBase | Swizzle | Sequence[Tiler] | None"
+ModePath: TypeAlias = "int | tuple[int, ...] | list[int]"  # a mode, or the indices that lead to a nested one
+# The type of the keys is invariant, so a union there would refuse a `dict[str, int]`.
 Substitutions: TypeAlias = Mapping[Any, object]  # from a symbol, in any of its forms or by name, to its value
 
 

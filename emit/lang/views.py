@@ -25,7 +25,7 @@ from pycute.integers.expr import Expr, Int, Predicate, bounds, divisor_of, minim
 from pycute.integers.predicate import TRUE
 from pycute.layout import flat_modes
 from pycute.tensor import Host, Span, domain_offset
-from pycute.typing import IntTuple
+from pycute.typing import Coord, IntTuple
 
 _MOST_ELEMENTS = 2**48  # along any mode, since no address space has more bytes
 
@@ -33,7 +33,7 @@ _MOST_ELEMENTS = 2**48  # along any mode, since no address space has more bytes
 class _Kernel(Host):
     """Lets every `pycute` tensor, identity and TMA tensors among them, take a kernel's values while one is traced."""
 
-    def index(self, x: object) -> object:
+    def index(self, x: Coord) -> Coord:
         if isinstance(x, Elementwise):
             raise TraceError("a tile is not one index; reach an array by tile.load, tile.gather or tile.scatter")
         return as_integer(x) if isinstance(x, Tensor | Variable) else x

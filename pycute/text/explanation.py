@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from pycute import tiling
 from pycute.algebra import coalesce, complement, composition
@@ -50,7 +50,7 @@ def explain(operation: Callable[..., object] | str, a: object, b: object) -> Exp
     if name not in EXPLAINED:
         raise LayoutError(f"cannot explain {name!r}: the operations are {', '.join(EXPLAINED)}")
     function, steps = EXPLAINED[name]
-    a, b = as_parsed(a), _tiler(b)
+    a, b = as_parsed(a), cast(Tiler, _tiler(b))  # The operation checks it.
     try:
         result = function(a, b)
         ending = f"= {result}"
@@ -88,7 +88,9 @@ def _unwrapped(steps: Steps, a: object, b: Tiler) -> Iterator[str]:
         yield from steps(a, b)
 
 
-def _by_mode(operation: Callable[[Layout, Tiler], Layout], steps: Steps, leftover: str) -> Steps:
+def _by_mode(
+    operation: Callable[[Layout, Tiler], Layout], steps: Callable[[Layout, Layout], Iterator[str]], leftover: str
+) -> Steps:
     """Extend the steps for two layouts to any tiler."""
 
     def any_tiler(a: Layout, tiler: Tiler) -> Iterator[str]:

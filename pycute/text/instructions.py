@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from math import isqrt
+from typing import cast
 
 from pycute.algebra import coalesce, complement, composition
 from pycute.atoms import CopyAtom, MmaAtom, copy_atom, find_atoms, mma_atom
@@ -21,6 +22,7 @@ from pycute.text.pointers import element_width
 from pycute.tiled.checks import static_layout
 from pycute.tiled.copy import TiledCopy
 from pycute.tiled.mma import TiledMMA
+from pycute.typing import Tiler
 
 Note = Callable[[str], None]
 Instruction = MmaAtom | CopyAtom | TiledMMA | TiledCopy
@@ -54,7 +56,7 @@ def atom_of_type(text: str, note: Note) -> MmaAtom | CopyAtom:
     return copy_atom(operation, bits)
 
 
-def tiled(atom: MmaAtom | CopyAtom, *rest: object, **named: object) -> TiledMMA | TiledCopy:
+def tiled(atom: MmaAtom | CopyAtom, *rest: Tiler, **named: Tiler) -> TiledMMA | TiledCopy:
     """A tiled instruction from the arguments of its type, which MLIR gives by name."""
     arguments = (*rest, *named.values())
     if isinstance(atom, MmaAtom):
@@ -82,7 +84,7 @@ def from_report(fields: Mapping[str, object], note: Note) -> Instruction:
             layout("ThrID"), sides, element_width(re.sub(r"^(\d+)b$", r"i\1", str(field("ValueType")))), note
         )
         is_tiled = {"Tiler_MN", "TiledLayout_TV"} & fields.keys()
-        return TiledCopy(copy, layout("TiledLayout_TV"), field("Tiler_MN")) if is_tiled else copy
+        return TiledCopy(copy, layout("TiledLayout_TV"), cast(Tiler, field("Tiler_MN"))) if is_tiled else copy
     operands = [layout(f"Layout{operand}_TV") for operand in "ABC"]
     mk, nk, mn = (operand.cosize() for operand in operands)
     m = isqrt(mk * mn // nk) or 1  # Older versions do not print the shape.
@@ -95,7 +97,7 @@ def from_report(fields: Mapping[str, object], note: Note) -> Instruction:
     vmnk = layout("ThrLayoutVMNK")
     numbers = left_inverse(complement(atom.thr_id, vmnk.cosize()))
     repeats = make_layout(*(coalesce(composition(numbers, mode)) for mode in vmnk[1:]))
-    mma = TiledMMA(atom, repeats, field("PermutationMNK"))
+    mma = TiledMMA(atom, repeats, cast(Tiler, field("PermutationMNK")))
     if not _alike(mma.thr_layout_vmnk, vmnk):
         raise LayoutError(f"{vmnk} does not repeat the atom's threads, {atom.thr_id}")
     return mma

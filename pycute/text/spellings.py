@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from typing import cast
 
 from pycute.algebra import composition
 from pycute.basis import Basis, E, ScaledBasis
@@ -19,7 +20,7 @@ from pycute.layout import Layout, LayoutBase, make_layout, not_a_layout
 from pycute.linear.maps import LinearMap
 from pycute.swizzle import ComposedLayout, Swizzle
 from pycute.text.pointers import Pointer, in_elements
-from pycute.typing import IntTuple, as_constant, as_integer
+from pycute.typing import IntTuple, Tiler, as_constant, as_integer
 
 MAX_INTEGER_BITS = 4096
 MAX_POWER = 8
@@ -79,7 +80,7 @@ def after(outer: object, inner: object) -> object:
         return composed(outer.swizzle, outer, inner) if outer.swizzle else as_layout(inner)
     if isinstance(outer, Swizzle | LinearMap):
         return ComposedLayout(outer, 0, as_layout(inner))
-    return composition(outer if isinstance(outer, Shaped) else Layout(outer), inner)
+    return composition(outer if isinstance(outer, Shaped) else Layout(outer), cast(Tiler, inner))
 
 
 def _layout(shape: object, stride: object = None) -> Layout:
