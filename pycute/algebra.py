@@ -18,13 +18,14 @@ from pycute.layout import (
     assemble,
     from_modes,
     from_trees,
+    from_unknown,
     has_basis,
     joined,
     lifted,
     not_a_layout,
 )
 from pycute.swizzle import ComposedLayout, Swizzle
-from pycute.typing import IntTuple, Mode, Tiler
+from pycute.typing import IntTuple, IntTupleLike, Mode, Tiler
 
 _Result = TypeVar("_Result")
 
@@ -155,7 +156,9 @@ def _after_swizzle(a: Layout, b: ComposedLayout | Swizzle) -> ComposedLayout:
     return ComposedLayout(a, 0, b)
 
 
-def complement(layout: LayoutBase | Int, cotarget: IntTuple = None, *, max_idx: IntTuple = None) -> Layout:
+def complement(
+    layout: LayoutBase | Int, cotarget: IntTupleLike | None = None, *, max_idx: IntTupleLike | None = None
+) -> Layout:
     """Where to put copies of `layout` so that they fill 0..cotarget-1. `max_idx` is NVIDIA's name for `cotarget`.
 
     By default the cotarget is the cosize. If `layout` gives coordinates, it is a shape, and the result gives them too.
@@ -170,7 +173,7 @@ def complement(layout: LayoutBase | Int, cotarget: IntTuple = None, *, max_idx: 
         if isinstance(layout, ComposedLayout):
             layout = _with_same_offsets(layout)
         elif is_int(layout):
-            layout = Layout(layout)
+            layout = from_unknown(layout)
         else:
             raise not_a_layout("complement", layout)
     if cotarget is None:

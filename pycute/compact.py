@@ -10,7 +10,7 @@ from pycute.int_tuple import Shaped, as_int_tuple, as_size, checked, leaves, tex
 from pycute.integers.expr import Int
 from pycute.integers.proofs import same
 from pycute.layout import Layout, compact_strides, joined, not_a_layout
-from pycute.typing import IntTuple
+from pycute.typing import IntTuple, IntTupleLike
 
 
 def _ordered_strides(sizes: Sequence[Int], ranks: Sequence[Int]) -> list[Int]:
@@ -39,7 +39,7 @@ def plain_layout(name: str, x: object) -> Layout:
     return x
 
 
-def make_ordered_layout(shape: IntTuple, order: IntTuple) -> Layout:
+def make_ordered_layout(shape: IntTupleLike, order: IntTupleLike) -> Layout:
     """The compact layout whose modes run from the lowest `order`, the fastest, to the highest.
 
     >>> print(make_ordered_layout((2, 3, 4), (2, 0, 1)))
@@ -79,7 +79,7 @@ def make_fragment_like(layout: Shaped) -> Layout:
     return joined([first, *(rest if len(rest) > 1 else [rest])])
 
 
-def make_identity_layout(shape: IntTuple) -> Layout:
+def make_identity_layout(shape: IntTupleLike) -> Layout:
     """The layout that maps each coordinate to itself.
 
     >>> make_identity_layout((4, 8))(13)

@@ -13,7 +13,7 @@ from pycute.integers import expr
 from pycute.integers.proofs import HOW_TO_DECLARE, ceil_quotient, quotient, same
 from pycute.notebook import Pictured
 from pycute.nvidia_names import forwarder
-from pycute.typing import Coord, Integer, IntTuple, ModePath, as_constant, as_integer, is_sympy
+from pycute.typing import Coord, Integer, IntTuple, IntTupleLike, ModePath, as_constant, as_integer, is_sympy
 
 if TYPE_CHECKING:
     from pycute.layout import Layout
@@ -123,12 +123,12 @@ def as_int_tuple(x: object, role: str) -> IntTuple:
     return checked(x, lambda leaf: as_integer(leaf, role))
 
 
-def make_shape(*modes: IntTuple) -> IntTuple:
+def make_shape(*modes: IntTupleLike) -> IntTuple:
     """A checked tuple of sizes, each at least 1."""
     return checked(modes, as_size)
 
 
-def make_stride(*modes: IntTuple) -> IntTuple:
+def make_stride(*modes: IntTupleLike) -> IntTuple:
     """A checked tuple of strides."""
     return checked(modes, as_stride)
 

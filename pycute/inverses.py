@@ -13,7 +13,16 @@ from pycute.errors import LayoutError
 from pycute.int_tuple import Shaped, is_int, leaves
 from pycute.integers.expr import Int, bounds, divisor_of
 from pycute.integers.proofs import HOW_TO_DECLARE, Facts, quotient, same
-from pycute.layout import Layout, LayoutBase, compact_strides, from_modes, has_basis, layout_in, not_a_layout
+from pycute.layout import (
+    Layout,
+    LayoutBase,
+    compact_strides,
+    from_modes,
+    from_unknown,
+    has_basis,
+    layout_in,
+    not_a_layout,
+)
 from pycute.properties import keeps_its_offsets
 from pycute.swizzle import ComposedLayout, Swizzle
 from pycute.typing import Mode
@@ -68,7 +77,7 @@ def _other_inverse(inverse: Callable[[Layout], Layout], layout: object) -> Layou
     if layout is None:
         return None
     if is_int(layout):
-        return Layout(layout)
+        return from_unknown(layout)
     if isinstance(layout, Swizzle):
         return layout
     if not isinstance(layout, ComposedLayout):

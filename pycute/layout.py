@@ -32,7 +32,7 @@ from pycute.int_tuple import LayoutLike as LayoutLike
 from pycute.integers.expr import Int, structure
 from pycute.integers.proofs import Facts, same
 from pycute.nvidia_names import forwarder
-from pycute.typing import Coord, IntTuple, Mode, ModePath, Substitutions
+from pycute.typing import Coord, IntTuple, IntTupleLike, Mode, ModePath, Substitutions
 
 if TYPE_CHECKING:
     import numpy as np
@@ -95,7 +95,7 @@ class Layout(LayoutBase):
     _modes: Sequence[Mode]  # the leaves, in order; never changed
     _static: bool  # whether every size and stride is a plain int, which the fast paths need
 
-    def __init__(self, shape: IntTuple, stride: IntTuple = None) -> None:
+    def __init__(self, shape: IntTupleLike, stride: IntTupleLike | None = None) -> None:
         modes: list[Mode] = []
         if stride is None and type(shape) is int:
             stride = 1 if shape > 1 else 0
@@ -112,12 +112,12 @@ class Layout(LayoutBase):
             _check_bases(self)
 
     @staticmethod
-    def column_major(shape: IntTuple) -> Layout:
+    def column_major(shape: IntTupleLike) -> Layout:
         """The compact layout whose leftmost leaf is the fastest."""
         return Layout(shape)
 
     @staticmethod
-    def row_major(shape: IntTuple) -> Layout:
+    def row_major(shape: IntTupleLike) -> Layout:
         """The compact layout whose rightmost leaf is the fastest.
 
         >>> print(Layout.row_major((2, (3, 4))))
@@ -398,6 +398,11 @@ def joined(layouts: Iterable[Layout]) -> Layout:
     return assemble(tuple(shape), tuple(stride), modes, static)
 
 
+def from_unknown(shape: object, stride: object = None) -> Layout:
+    """The layout of values that may be anything, as those read from text are. It refuses what is not a shape."""
+    return Layout(shape, stride)  # type: ignore[arg-type]
+
+
 def flat_modes(layout: Layout) -> list[Mode]:
     """The (size, stride) of each leaf, in order."""
     return list(layout._modes)
@@ -453,12 +458,12 @@ def make_layout(*args: Layout | Iterable[Layout] | IntTuple, shape: IntTuple = N
     if shape is not None or stride is not None:
         if len(args) != (shape is None):
             raise LayoutTypeError("make_layout takes one shape with stride=, either by position or as shape=")
-        return Layout(args[0] if args else shape, stride)
+        return Layout(args[0] if args else shape, stride)  # type: ignore[arg-type]
     if len(args) == 1 and isinstance(args[0], Iterable) and not isinstance(args[0], Shaped | str):
         parts = tuple(args[0])
         args = parts if any(isinstance(part, Shaped) for part in parts) else (parts,)
     if len(args) in (1, 2) and not any(isinstance(arg, Shaped) for arg in args):
-        return Layout(*args)
+        return Layout(*args)  # type: ignore[arg-type]
     shapes, strides = [], []
     for arg in args:
         if not isinstance(arg, Layout):

@@ -29,7 +29,7 @@ from pycute.integers.proofs import quotient, same
 from pycute.layout import Layout, LayoutBase, make_layout, not_a_layout, slice_and_offset
 from pycute.swizzle import ComposedLayout, Swizzle
 from pycute.tiling import zipped_divide
-from pycute.typing import Coord, IntTuple, Tiler, as_constant, as_integer
+from pycute.typing import Coord, IntTuple, IntTupleLike, Tiler, as_constant, as_integer
 
 if TYPE_CHECKING:
     import numpy as np
@@ -333,7 +333,7 @@ def as_tensor(x: object) -> Tensor:
     return Tensor(None, x)
 
 
-def make_tensor(data: object, layout: Layout | ComposedLayout | IntTuple = None) -> Tensor:
+def make_tensor(data: object, layout: Layout | ComposedLayout | IntTupleLike | None = None) -> Tensor:
     """A view of a numpy array, with the array's own shape and strides; or of its memory, under a layout or shape.
 
     An array on a device is kept as it is, for a kernel to read.
@@ -347,7 +347,7 @@ def make_tensor(data: object, layout: Layout | ComposedLayout | IntTuple = None)
     return viewed(data, layout if layout is None or isinstance(layout, Layout | ComposedLayout) else Layout(layout))
 
 
-def make_identity_tensor(shape: IntTuple) -> Tensor:
+def make_identity_tensor(shape: IntTupleLike) -> Tensor:
     """The tensor whose elements are their own coordinates. Partition it like the data to see what overhangs.
 
     >>> local_tile(make_identity_tensor((5, 6)), (4, 4), (1, 1))[3, 0]
@@ -408,15 +408,15 @@ def local_tile(
 
 @overload
 def local_partition(
-    tensor: TensorLike, threads: Layout | IntTuple, thread: Int, projection: Coord = None, *, proj: Coord = None
+    tensor: TensorLike, threads: Layout | IntTupleLike, thread: Int, projection: Coord = None, *, proj: Coord = None
 ) -> TensorLike: ...
 @overload
 def local_partition(
-    tensor: LayoutBase, threads: Layout | IntTuple, thread: Int, projection: Coord = None, *, proj: Coord = None
+    tensor: LayoutBase, threads: Layout | IntTupleLike, thread: Int, projection: Coord = None, *, proj: Coord = None
 ) -> Tensor: ...
 def local_partition(
     tensor: Tensor | LayoutBase,
-    threads: Layout | IntTuple,
+    threads: Layout | IntTupleLike,
     thread: Int,
     projection: Coord = None,
     *,

@@ -26,7 +26,7 @@ from pycute.layout import (
 )
 from pycute.properties import first_missing
 from pycute.swizzle import ComposedLayout, Swizzle
-from pycute.typing import IntTuple, Mode, Tiler
+from pycute.typing import IntTuple, IntTupleLike, Mode, Tiler
 
 Split = Callable[[Layout, Tiler], Layout]  # a divide or a product of one mode
 _UNIT = Layout(1, 0)
@@ -285,7 +285,7 @@ def raked_product(block: LayoutLike, tiler: Layout) -> LayoutLike:
     return _interleaved("raked_product", block, tiler, False)  # type: ignore[return-value]
 
 
-def tile_to_shape(block: LayoutLike, shape: IntTuple, order: IntTuple = None) -> LayoutLike:
+def tile_to_shape(block: LayoutLike, shape: IntTupleLike, order: IntTupleLike | None = None) -> LayoutLike:
     """Repeat `block` until it fills `shape`. `order` ranks the modes: the lowest is repeated first.
 
     As in C++, the block must divide a known shape, and a shape with symbols is rounded up to whole blocks.

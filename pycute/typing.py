@@ -39,6 +39,7 @@ IntTuple: TypeAlias = Any  # an integer, or a tuple of IntTuples
 Mode: TypeAlias = tuple[Any, Any]  # the size and stride of one leaf
 
 IntLike: TypeAlias = SupportsIndex | SympyValue  # Python's or numpy's integer, an `Expr`, or sympy's
+IntTupleLike: TypeAlias = "IntLike | Basis | Sequence[IntTupleLike]"  # a shape or a stride, as a caller gives it
 # In a slice, None or `:` keeps a mode. A kernel's tensor also takes `...`, an integer that was loaded, and a variable.
 Coord: TypeAlias = "IntLike | Basis | slice | EllipsisType | Tensor | Changing | Sequence[Coord] | None"
 Tiler: TypeAlias = "IntLike | LayoutBase | Swizzle | Sequence[Tiler] | None"

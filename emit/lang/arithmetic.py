@@ -31,7 +31,7 @@ from emit.lang.trace import TraceError, tracer
 from pycute import Layout
 from pycute.integers.expr import Expr, Int, Predicate
 from pycute.integers.folded import Folded
-from pycute.typing import IntTuple
+from pycute.typing import IntTupleLike
 
 _Arguments = ParamSpec("_Arguments")
 _Other = TypeVar("_Other")
@@ -347,7 +347,9 @@ def _listed(values: list[Value] | np.ndarray, dtype: DType) -> Tensor:
     return fragment
 
 
-def full(shape: Layout | IntTuple, value: Value | list[Value] | np.ndarray, dtype: TypeLike | None = None) -> Tensor:
+def full(
+    shape: Layout | IntTupleLike, value: Value | list[Value] | np.ndarray, dtype: TypeLike | None = None
+) -> Tensor:
     """A fragment with every element set to `value`: a number or an index; or a fragment, list or array of them."""
     if dtype is not None and element_type(dtype) == dtypes.tfloat32:
         return full(shape, value, dtypes.float32).astype(dtype)
@@ -366,7 +368,7 @@ def full(shape: Layout | IntTuple, value: Value | list[Value] | np.ndarray, dtyp
 
 
 def tabulate(
-    shape: Layout | IntTuple, element: Callable[[Int], Int | Predicate | bool], dtype: TypeLike | None = None
+    shape: Layout | IntTupleLike, element: Callable[[Int], Int | Predicate | bool], dtype: TypeLike | None = None
 ) -> Tensor:
     """The fragment whose `i`-th element is `element(i)`, an integer or a comparison: a mask, say."""
     if isinstance(pycute.size(shape), Expr):

@@ -25,10 +25,10 @@ from emit.lang.trace import TraceError, tracer
 from pycute import Layout, MmaAtom, TiledMMA
 from pycute.integers.expr import Int, Predicate, Var, evaluate, var
 from pycute.integers.expr import where as choose
-from pycute.typing import IntTuple
+from pycute.typing import IntTupleLike
 
 
-def mma_fragment(tiled_mma: TiledMMA, operand: str, shape: IntTuple, *, name: str = "") -> Tensor:
+def mma_fragment(tiled_mma: TiledMMA, operand: str, shape: IntTupleLike, *, name: str = "") -> Tensor:
     """Registers for this thread's part of operand "A" (M, K), "B" (N, K) or "C" (M, N) of that shape."""
     kind = {"A": tiled_mma.atom.a_type, "B": tiled_mma.atom.b_type, "C": tiled_mma.atom.d_type}.get(operand)
     layout = tiled_mma.fragment_layout(operand, shape)

@@ -23,7 +23,7 @@ from pycute.integers.expr import Call, Expr, Int, Predicate, Sum, Undecided, bou
 from pycute.integers.graph import Node, parts, postorder
 from pycute.layout import flat_modes
 from pycute.tensor import Window
-from pycute.typing import Coord, IntTuple
+from pycute.typing import Coord, IntTuple, IntTupleLike
 
 if TYPE_CHECKING:
     from emit.lang.integers import Variable
@@ -346,7 +346,7 @@ def as_layout(layout: Layout | ComposedLayout | IntTuple) -> Layout | ComposedLa
     return Layout(map_leaves(layout, pycute.Tensor._language.index))
 
 
-def registers(dtype: TypeLike, layout: Layout | IntTuple, *, name: str = "") -> Tensor:
+def registers(dtype: TypeLike, layout: Layout | ComposedLayout | IntTupleLike, *, name: str = "") -> Tensor:
     """A fragment: this thread's own registers, holding nothing yet. `layout` may be just a shape."""
     return _declare(_reserve(name, ir.REGISTERS, dtype, layout), MAX_REGISTERS)
 
@@ -376,7 +376,7 @@ def fragment_like(tensor: pycute.Tensor, dtype: TypeLike | None = None) -> Tenso
 
 
 def shared(
-    dtype: TypeLike, layout: Layout | ComposedLayout | IntTuple, *, reuse: Tensor | None = None, name: str = ""
+    dtype: TypeLike, layout: Layout | ComposedLayout | IntTupleLike, *, reuse: Tensor | None = None, name: str = ""
 ) -> Tensor:
     """Shared memory, which lasts as long as the block. `layout` may be swizzled, or just a shape.
 

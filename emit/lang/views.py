@@ -25,7 +25,7 @@ from pycute.integers.expr import Expr, Int, Predicate, bounds, divisor_of, minim
 from pycute.integers.predicate import TRUE
 from pycute.layout import flat_modes
 from pycute.tensor import Host, Span, domain_offset
-from pycute.typing import Coord, IntTuple
+from pycute.typing import Coord, IntTuple, IntTupleLike
 
 _MOST_ELEMENTS = 2**48  # along any mode, since no address space has more bytes
 
@@ -316,7 +316,7 @@ def _recast_edges(old: Tensor, new: Tensor, leaf: int, old_bits: int, new_bits: 
 def tensor_at(
     address: Tensor | Int,
     dtype: TypeLike,
-    layout: Layout | IntTuple,
+    layout: Layout | IntTupleLike,
     *,
     align: int | None = None,
     within: Sequence[Tensor] = (),

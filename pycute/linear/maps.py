@@ -13,7 +13,7 @@ from pycute.errors import LayoutError, LayoutTypeError, described
 from pycute.int_tuple import as_index, as_size, checked, product, text
 from pycute.layout import Layout, LayoutBase, from_modes, not_a_layout
 from pycute.swizzle import MAX_BITS, ComposedLayout, OffsetMap, Swizzle, swizzles_within
-from pycute.typing import IntTuple, as_constant
+from pycute.typing import IntTupleLike, as_constant
 
 Index = TypeVar("Index", bound=Any)
 
@@ -87,7 +87,7 @@ def _shared_bits(bases: Iterable[int]) -> int:
     return shared
 
 
-def from_linear(bases: Iterable[int] | str, shape: IntTuple = None) -> Layout | ComposedLayout:
+def from_linear(bases: Iterable[int] | str, shape: IntTupleLike | None = None) -> Layout | ComposedLayout:
     """The layout whose offset at index `2**b` is `bases[b]`, with offsets that combine by XOR.
 
     It is plain if it can be, or else under one swizzle if it can be. `shape` groups its indices into modes. `bases`

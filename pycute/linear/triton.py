@@ -16,7 +16,7 @@ from pycute.layout import Layout, LayoutBase, has_basis
 from pycute.linear.maps import from_linear, preimages, to_linear
 from pycute.swizzle import ComposedLayout
 from pycute.text.typography import plain
-from pycute.typing import IntTuple, as_constant
+from pycute.typing import IntTupleLike, as_constant
 
 MAX_CHARACTERS = 1 << 14
 LANE_BITS = 5
@@ -113,7 +113,7 @@ def _inverted(bases: list[int], size: int, subject: str) -> list[int]:
     return [index for index, _ in found]
 
 
-def to_triton(layout: LayoutBase, tile: IntTuple = None, *, attribute: bool = False) -> str:
+def to_triton(layout: LayoutBase, tile: IntTupleLike | None = None, *, attribute: bool = False) -> str:
     """A layout as Triton prints a linear one, or as an `attribute` of its IR. `from_linear` reads both.
 
     With `tile`, the layout maps (thread, value), and perhaps a block, to a column-major index of that shape. Without,

@@ -12,7 +12,7 @@ from pycute.errors import LayoutError, LayoutTypeError
 from pycute.int_tuple import text
 from pycute.integers.expr import Int
 from pycute.integers.proofs import same
-from pycute.layout import Layout, flat_modes, has_basis, make_layout
+from pycute.layout import Layout, flat_modes, from_unknown, has_basis, make_layout
 from pycute.swizzle import ComposedLayout, Swizzle
 from pycute.tensor import Tensor
 from pycute.text.parser import as_parsed
@@ -97,7 +97,7 @@ def _by_mode(
         if tiler is None:
             yield f"_ keeps {a} as it is"
         elif not isinstance(tiler, tuple):
-            yield from steps(a, tiler if isinstance(tiler, Layout) else Layout(tiler))
+            yield from steps(a, tiler if isinstance(tiler, Layout) else from_unknown(tiler))
         else:
             for k, (mode, entry) in enumerate(zip(a, tiler, strict=False)):
                 yield f"Mode {k} is {mode}, taken with {text(entry)}:"
@@ -168,7 +168,7 @@ def _regrouped(logical: Callable[[Layout, Tiler], Layout], steps: Steps, groupin
 
 def _paired(order: str) -> Steps:
     def then_pair(a: Layout, b: object) -> Iterator[str]:
-        yield from _multiply(a, b if isinstance(b, Layout) else Layout(b))
+        yield from _multiply(a, b if isinstance(b, Layout) else from_unknown(b))
         yield f"Pair their modes, so that each is {order}"
 
     return then_pair

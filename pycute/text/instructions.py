@@ -60,7 +60,7 @@ def tiled(atom: MmaAtom | CopyAtom, *rest: Tiler, **named: Tiler) -> TiledMMA | 
     """A tiled instruction from the arguments of its type, which MLIR gives by name."""
     arguments = (*rest, *named.values())
     if isinstance(atom, MmaAtom):
-        return TiledMMA(atom, *arguments)
+        return TiledMMA(atom, *arguments)  # type: ignore[arg-type]
     if len(arguments) != 2:
         raise LayoutError("a TiledCopy's type has an atom, a thread-value layout and a tiler")
     return TiledCopy(atom, static_layout(arguments[0], "A TiledCopy's thread-value layout"), arguments[1])

@@ -16,7 +16,7 @@ from pycute.int_tuple import Shaped, ceil_div, leaves, text
 from pycute.integers import expr
 from pycute.integers.expr import Int
 from pycute.integers.proofs import quotient
-from pycute.layout import Layout, LayoutBase, make_layout, not_a_layout
+from pycute.layout import Layout, LayoutBase, from_unknown, make_layout, not_a_layout
 from pycute.linear.maps import LinearMap
 from pycute.swizzle import ComposedLayout, Swizzle
 from pycute.text.pointers import Pointer, in_elements
@@ -53,7 +53,7 @@ def unbracketed(x: object) -> object:
 def as_layout(x: object) -> Layout | ComposedLayout | Swizzle:
     """A layout or swizzle as it is; a shape with its default strides."""
     x = unbracketed(x)
-    return x if isinstance(x, Layout | ComposedLayout | Swizzle) else Layout(x)
+    return x if isinstance(x, Layout | ComposedLayout | Swizzle) else from_unknown(x)
 
 
 def composed(swizzle: object, offset: object, layout: object) -> ComposedLayout:
@@ -80,14 +80,14 @@ def after(outer: object, inner: object) -> object:
         return composed(outer.swizzle, outer, inner) if outer.swizzle else as_layout(inner)
     if isinstance(outer, Swizzle | LinearMap):
         return ComposedLayout(outer, 0, as_layout(inner))
-    return composition(outer if isinstance(outer, Shaped) else Layout(outer), cast(Tiler, inner))
+    return composition(outer if isinstance(outer, Shaped) else from_unknown(outer), cast(Tiler, inner))
 
 
 def _layout(shape: object, stride: object = None) -> Layout:
     if isinstance(shape, Layout) and stride is None:
         return shape
     order = next((order for order in ORDERS.values() if order is stride), None)
-    return order(shape) if order else Layout(shape, stride)
+    return order(shape) if order else from_unknown(shape, stride)
 
 
 def _make_layout(*modes: IntTuple, **named: IntTuple) -> Layout:

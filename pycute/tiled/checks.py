@@ -9,7 +9,7 @@ from pycute.errors import LayoutError, LayoutTypeError
 from pycute.int_tuple import Shaped
 from pycute.integers.expr import Int
 from pycute.inverses import right_inverse
-from pycute.layout import Layout, LayoutBase, lifted
+from pycute.layout import Layout, LayoutBase, from_unknown, lifted
 from pycute.tensor import Tensor, as_tensor
 from pycute.typing import as_integer
 
@@ -40,7 +40,7 @@ def static_layout(given: object, what: str) -> Layout:
     """A plain layout of constants, from one or from a shape."""
     if isinstance(given, Shaped | str) and not isinstance(given, Layout):
         raise LayoutTypeError(f"{what} must be a plain layout or a shape, not {given!r}.")
-    layout = given if isinstance(given, Layout) else Layout(given)
+    layout = given if isinstance(given, Layout) else from_unknown(given)
     if not layout._static:
         raise LayoutError(f"{what} must be made of constant integers, but is {layout}.")
     return layout

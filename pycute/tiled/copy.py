@@ -20,7 +20,7 @@ from pycute.tensor import Tensor, TensorLike, all_modes
 from pycute.tiled.checks import check_thread_count, checked_thread, numbering, regrouped, static_layout
 from pycute.tiled.mma import TiledMMA
 from pycute.tiling import logical_divide, raked_product, zipped_divide
-from pycute.typing import IntTuple, Tiler
+from pycute.typing import IntTupleLike, Tiler
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -201,7 +201,9 @@ class ThrCopy:
     retile_D = retile_S
 
 
-def make_tiled_copy(atom: CopyAtom, thr_layout: Layout | IntTuple, val_layout: Layout | IntTuple = 1) -> TiledCopy:
+def make_tiled_copy(
+    atom: CopyAtom, thr_layout: Layout | IntTupleLike, val_layout: Layout | IntTupleLike = 1
+) -> TiledCopy:
     """A copy whose threads are arranged as `thr_layout`, each with a block of values arranged as `val_layout`.
 
     >>> copy = make_tiled_copy(copy_atom("UniversalCopy<uint128_t>", 16), Layout((16, 8), (8, 1)), (1, 8))
@@ -212,7 +214,9 @@ def make_tiled_copy(atom: CopyAtom, thr_layout: Layout | IntTuple, val_layout: L
     return TiledCopy(atom, layout_tv, tiler)
 
 
-def make_layout_tv(thr_layout: Layout | IntTuple, val_layout: Layout | IntTuple) -> tuple[tuple[int, ...], Layout]:
+def make_layout_tv(
+    thr_layout: Layout | IntTupleLike, val_layout: Layout | IntTupleLike
+) -> tuple[tuple[int, ...], Layout]:
     """The tile that these threads cover, each with this block of values, and (thread, value) to an index into it.
 
     >>> print(*make_layout_tv(Layout((4, 32), (32, 1)), Layout((4, 8), (8, 1))))

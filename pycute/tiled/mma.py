@@ -21,7 +21,7 @@ from pycute.notebook import Pictured
 from pycute.tensor import Tensor, TensorLike, as_tensor, make_tensor
 from pycute.tiled.checks import check_thread_count, checked_thread, numbering, regrouped, static_layout
 from pycute.tiling import logical_divide, tiled_product, zipped_divide
-from pycute.typing import IntTuple, Tiler
+from pycute.typing import IntTuple, IntTupleLike, Tiler
 
 Permutation = int | Layout | None
 ONCE = Layout(1, 0)
@@ -60,7 +60,7 @@ class TiledMMA(Pictured):
     permutation: tuple[Permutation, ...]
 
     def __init__(
-        self, atom: MmaAtom | str, atom_layout: Layout | IntTuple = (1, 1, 1), permutation: Tiler = None
+        self, atom: MmaAtom | str, atom_layout: Layout | IntTupleLike = (1, 1, 1), permutation: Tiler = None
     ) -> None:
         repeats = _three_modes(list(numbering(atom_layout, "A TiledMMA's atom layout")), "atom layout")
         object.__setattr__(self, "atom", mma_atom(atom))
@@ -119,7 +119,7 @@ class TiledMMA(Pictured):
         operand_modes(operand)
         return _layout_tv(self, operand)
 
-    def fragment_layout(self, operand: str, shape: Layout | IntTuple) -> Layout:
+    def fragment_layout(self, operand: str, shape: Layout | IntTupleLike) -> Layout:
         """The registers in which a thread holds its share of an operand of this shape: (values, rest, rest, ...).
 
         For tcgen05 it is the place of a block's share in tensor memory.
@@ -151,27 +151,27 @@ class TiledMMA(Pictured):
         dtype = {"A": self.atom.a_type, "B": self.atom.b_type, "C": self.atom.c_type}[operand]
         return make_tensor(host_zeros(int(size(layout)), dtype), layout)
 
-    def partition_shape_A(self, shape: IntTuple) -> IntTuple:
+    def partition_shape_A(self, shape: IntTupleLike) -> IntTuple:
         """The shape of a thread's share of an (M, K, ...) tensor."""
         return self._partition_shape("A", shape)
 
-    def partition_shape_B(self, shape: IntTuple) -> IntTuple:
+    def partition_shape_B(self, shape: IntTupleLike) -> IntTuple:
         """The shape of a thread's share of an (N, K, ...) tensor."""
         return self._partition_shape("B", shape)
 
-    def partition_shape_C(self, shape: IntTuple) -> IntTuple:
+    def partition_shape_C(self, shape: IntTupleLike) -> IntTuple:
         """The shape of a thread's share of an (M, N, ...) tensor."""
         return self._partition_shape("C", shape)
 
-    def make_fragment_A(self, partition: Shaped | IntTuple) -> Tensor:
+    def make_fragment_A(self, partition: Shaped | IntTupleLike) -> Tensor:
         """Zeros on the host for a partition of A, or for its shape; in tensor memory, only their places."""
         return self._fragment("A", partition)
 
-    def make_fragment_B(self, partition: Shaped | IntTuple) -> Tensor:
+    def make_fragment_B(self, partition: Shaped | IntTupleLike) -> Tensor:
         """Zeros on the host for a partition of B, or for its shape."""
         return self._fragment("B", partition)
 
-    def make_fragment_C(self, partition: Shaped | IntTuple) -> Tensor:
+    def make_fragment_C(self, partition: Shaped | IntTupleLike) -> Tensor:
         """Zeros on the host for a partition of C, or for its shape; in tensor memory, only their places."""
         return self._fragment("C", partition)
 
@@ -199,7 +199,7 @@ class TiledMMA(Pictured):
 
 
 def make_tiled_mma(
-    atom: MmaAtom | str, atom_layout: Layout | IntTuple = (1, 1, 1), permutation: Tiler = None
+    atom: MmaAtom | str, atom_layout: Layout | IntTupleLike = (1, 1, 1), permutation: Tiler = None
 ) -> TiledMMA:
     """Repeat an MMA atom over threads: C++'s spelling of `TiledMMA(...)`."""
     return TiledMMA(atom, atom_layout, permutation)
@@ -319,14 +319,14 @@ class ThrMMA:
         """Zeros on the host, shaped like `partition_C(tensor)`."""
         return self.make_fragment_C(self.mma.partition_shape_C(as_tensor(tensor).shape))
 
-    def make_fragment_A(self, partition: Shaped | IntTuple) -> Tensor:
+    def make_fragment_A(self, partition: Shaped | IntTupleLike) -> Tensor:
         """The same as the TiledMMA's."""
         return self.mma.make_fragment_A(partition)
 
-    def make_fragment_B(self, partition: Shaped | IntTuple) -> Tensor:
+    def make_fragment_B(self, partition: Shaped | IntTupleLike) -> Tensor:
         """The same as the TiledMMA's."""
         return self.mma.make_fragment_B(partition)
 
-    def make_fragment_C(self, partition: Shaped | IntTuple) -> Tensor:
+    def make_fragment_C(self, partition: Shaped | IntTupleLike) -> Tensor:
         """The same as the TiledMMA's."""
         return self.mma.make_fragment_C(partition)
