@@ -13,24 +13,26 @@ import itertools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import emit
+from emit.ops import Launch
 from pycute import Layout, Swizzle, TiledMMA, composition, make_tensor
 
-Draw = Callable[[tuple[int, ...], Any], np.ndarray]
+Draw = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 ORDER = {"row": "C", "column": "F"}
 
 
 class Trial(NamedTuple):
     """A case with its data. `kernel(arch)` compiles it; `run(backend)` gives what should come to `expected`."""
 
-    kernel: Callable[[str | None], Any]
+    kernel: Callable[[str | None], Launch]
     run: Callable[[str], np.ndarray]
     expected: np.ndarray
-    bound: Any
+    bound: np.ndarray | float
 
 
 class Case(NamedTuple):
@@ -193,7 +195,7 @@ def small_integers(seed: int = 0) -> Draw:
 def random_values(seed: int = 0) -> Draw:
     generator = np.random.default_rng(seed)
 
-    def draw(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def draw(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         if np.dtype(dtype).kind == "u":
             return generator.integers(0, np.iinfo(dtype).max, shape, dtype, endpoint=True)
         return generator.standard_normal(shape).astype(dtype)

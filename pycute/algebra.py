@@ -228,6 +228,7 @@ def complement_modes(layout: Layout, extents: Sequence[Int]) -> tuple[list[Mode]
     modes, backward = _ascending(layout, extents)
     found: list[Mode] = []
     end: Int = 1
+    gap: Int | None
     exact = True
     for size, stride in modes:
         if type(stride) is type(end) is int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import pairwise, zip_longest
-from typing import Any
+from typing import Any, overload
 
 from pycute.errors import MAX_DEPTH, LayoutError, too_deep
 from pycute.integers.expr import Int
@@ -97,7 +97,7 @@ class ScaledBasis(Basis):
 
     def coordinate(self, steps: Int = 1) -> ArithmeticTuple:
         """Where that many of these strides lead."""
-        value = self._scale * steps
+        value: IntTuple = self._scale * steps
         for i in reversed(self._path):
             value = ArithmeticTuple((*[0] * i, value))
         return value  # type: ignore[no-any-return]
@@ -185,7 +185,11 @@ def scales_of(stride: Basis | Int) -> list[Int]:
     return [term.scale for term in stride.terms] if isinstance(stride, Basis) else [stride]
 
 
-def E(*path: int) -> Any:
+@overload
+def E() -> int: ...
+@overload
+def E(mode: int, /, *path: int) -> ScaledBasis: ...
+def E(*path: int) -> ScaledBasis | int:
     """The unit stride along one mode of a coordinate. With no mode it is the integer 1.
 
     >>> print(E(0), 4 * E(1), E(1, 0))

@@ -294,8 +294,8 @@ def _split_symbolic(outer: list[Mode], last: Int | Basis, inner: Sequence[Mode])
     """`_split` where sizes, or B's strides, are symbolic: every cut and every absence of a carry needs a proof."""
     facts = Facts(size for size, _ in (*outer, *inner))
     period = product([size for size, _ in outer])
-    whole = [quotient(stride, period) for _, stride in inner]
-    if all(times is not None for times in whole):
+    whole = [times for _, stride in inner if (times := quotient(stride, period)) is not None]
+    if len(whole) == len(inner):
         return [[(size, last * times)] for (size, _), times in zip(inner, whole, strict=True)]
     moving = [stride for size, stride in inner if not same(size, 1)]
     if not all(facts.at_least(stride, 0) for stride in moving):

@@ -86,7 +86,7 @@ def text(x: object, depth: int = 0) -> str:
     return "_" if x is None else str(x)
 
 
-def checked(x: object, leaf: Callable[[Any], Any], depth: int = 0) -> IntTuple:
+def checked(x: object, leaf: Callable[[Any], object], depth: int = 0) -> IntTuple:
     """`x` with tuples for lists and `leaf` applied to each leaf, within the limits."""
     if not isinstance(x, NESTED):
         return leaf(x)

@@ -63,16 +63,17 @@ def is_sympy(x: object) -> bool:
     return "sympy" in sys.modules and isinstance(x, sys.modules["sympy"].Expr)
 
 
-def as_integer(x: object, role: str) -> Any:
+def as_integer(x: object, role: str) -> int | Expr:
     """`x` as an `int` or an `Expr`. `role` says what it is for, should it be neither."""
     if type(x) is int or isinstance(x, Expr):
         return x
     if is_sympy(x):
         from pycute.integers.symbolic import from_sympy
 
-        return from_sympy(x)
+        value: int | Expr = from_sympy(x)
+        return value
     if isinstance(x, Integer):
-        return int(x)  # type: ignore[call-overload]
+        return int(x)  # type: ignore[call-overload, no-any-return]
     raise LayoutTypeError(f"{role} must be an integer, but got {described(x)}")
 
 

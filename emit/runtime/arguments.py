@@ -34,7 +34,11 @@ class Arguments:
     __slots__ = ("_call", "arrays", "key", "rest", "scalars")
 
     def __init__(
-        self, function: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, object], extra: object = None
+        self,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        keywords: dict[str, object],
+        extra: object = None,
     ) -> None:
         self._call = function, args, keywords, extra
         self.arrays: list[object] = []

@@ -13,10 +13,10 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from emit.compiler.export import replacing
 from emit.runtime.card import Card
 
 FORMAT = 1
-Json: TypeAlias = Any  # what `json.loads` gives
+Json: TypeAlias = "int | float | str | Sequence[Json] | Mapping[str, Json] | None"
 
 
 @dataclass(eq=False)

@@ -164,7 +164,7 @@ class Builder:
         configs: Iterable[Config] | Callable[[], Iterable[Config]],
         *,
         problem: object = None,
-        restore: Callable[[Json], Config] | None = None,
+        restore: Callable[[Any], Config] | None = None,  # Only its author knows the form of their JSON.
     ) -> Config:
         """The one of `configs` that tuning found fastest on this model of GPU, or else the first.
 

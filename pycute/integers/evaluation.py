@@ -12,7 +12,7 @@ from pycute.integers.graph import Node, postorder
 from pycute.integers.predicate import RELATIONS, Predicate
 
 
-def evaluate(x: Any, values: Mapping[Var, Any]) -> Any:
+def evaluate(x: object, values: Mapping[Var, object]) -> Any:
     """Put integers, numpy arrays or other expressions in place of variables. Those not named stay.
 
     >>> from pycute.integers.expr import ceil_div, var
@@ -52,8 +52,8 @@ class _Older:
         return isinstance(node, Node) and node._newest < self._oldest
 
 
-def _or_numpy(name: str, rule: Callable[..., Any]) -> Callable[..., Any]:
-    def operation(*args: Any) -> Any:
+def _or_numpy(name: str, rule: Callable[..., object]) -> Callable[..., object]:
+    def operation(*args: object) -> object:
         if all(isinstance(arg, int | Expr | Predicate) for arg in args):
             return rule(*args)
         import numpy

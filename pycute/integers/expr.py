@@ -424,7 +424,7 @@ def term_divisor(term: Term) -> int:
     return divisor
 
 
-def _plain(x: Any) -> Int:
+def _plain(x: SupportsIndex) -> Int:
     """An operand as an `int` or an `Expr`. A condition counts as 0 or 1, as Python's does."""
     if isinstance(x, Expr):
         return x

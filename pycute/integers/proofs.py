@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from math import inf
-from typing import Any
 
 from pycute.integers import expr
 from pycute.integers.expr import Expr, Int, Var
@@ -19,7 +18,7 @@ def same(a: object, b: object) -> bool:
     return a is b or (not isinstance(a, Expr) and not isinstance(b, Expr) and bool(a == b))
 
 
-def quotient(a: Int, b: Int) -> Any:
+def quotient(a: Int, b: Int) -> Int | None:
     """A `q` with `a == q * b`, or None if there is not provably one."""
     if type(a) is int and type(b) is int:
         return None if b == 0 or a % b else a // b
@@ -33,7 +32,7 @@ def quotient(a: Int, b: Int) -> Any:
         # Written as 8*n, a multiple of 8 is plainly divisible by its eighth.
         spelled = {v: v.divisor * unit for v, unit in units.items()}
         found = quotient(expr.evaluate(a, spelled), expr.evaluate(b, spelled))
-        return expr.evaluate(found, {unit: v // v.divisor for v, unit in units.items()})
+        found = expr.evaluate(found, {unit: v // v.divisor for v, unit in units.items()})
     return found
 
 

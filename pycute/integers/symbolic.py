@@ -63,7 +63,7 @@ def _bit_function(name: str, operation: Callable[[int, int], int]) -> type:
     def evaluated(cls: type, a: sympy.Expr, b: sympy.Expr) -> sympy.Integer | None:
         return sympy.Integer(operation(int(a), int(b))) if a.is_Integer and b.is_Integer else None
 
-    def computed(a: Any, b: Any) -> Any:
+    def computed(a: Any, b: Any) -> object:
         """For `lambdify`, whose `floor` gives floats."""
         return operation(*(x.astype("int64") if hasattr(x, "astype") else int(x) for x in (a, b)))
 
