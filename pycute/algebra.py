@@ -18,13 +18,14 @@ from pycute.layout import (
     assemble,
     from_modes,
     from_trees,
+    from_unknown,
     has_basis,
     joined,
     lifted,
     not_a_layout,
 )
 from pycute.swizzle import ComposedLayout, Swizzle
-from pycute.typing import IntTuple, Mode, Tiler
+from pycute.typing import IntTuple, IntTupleLike, Mode, Tiler
 
 _Result = TypeVar("_Result")
 
@@ -124,7 +125,7 @@ def composition(a: Shaped | Swizzle, b: Tiler) -> Shaped:
     """
     if not isinstance(a, Layout):
         if isinstance(a, Swizzle):
-            return ComposedLayout(a, 0, b)
+            return ComposedLayout(a, 0, b)  # type: ignore[arg-type]  # It refuses any other tiler.
         if isinstance(b, ComposedLayout | Swizzle) and isinstance(a, Shaped):
             return a._through(b)
         return lifted(composition, a, b)
@@ -155,7 +156,9 @@ def _after_swizzle(a: Layout, b: ComposedLayout | Swizzle) -> ComposedLayout:
     return ComposedLayout(a, 0, b)
 
 
-def complement(layout: LayoutBase | Int, cotarget: IntTuple = None, *, max_idx: IntTuple = None) -> Layout:
+def complement(
+    layout: LayoutBase | Int, cotarget: IntTupleLike | None = None, *, max_idx: IntTupleLike | None = None
+) -> Layout:
     """Where to put copies of `layout` so that they fill 0..cotarget-1. `max_idx` is NVIDIA's name for `cotarget`.
 
     By default the cotarget is the cosize. If `layout` gives coordinates, it is a shape, and the result gives them too.
@@ -170,7 +173,7 @@ def complement(layout: LayoutBase | Int, cotarget: IntTuple = None, *, max_idx: 
         if isinstance(layout, ComposedLayout):
             layout = _with_same_offsets(layout)
         elif is_int(layout):
-            layout = Layout(layout)
+            layout = from_unknown(layout)
         else:
             raise not_a_layout("complement", layout)
     if cotarget is None:
@@ -225,6 +228,7 @@ def complement_modes(layout: Layout, extents: Sequence[Int]) -> tuple[list[Mode]
     modes, backward = _ascending(layout, extents)
     found: list[Mode] = []
     end: Int = 1
+    gap: Int | None
     exact = True
     for size, stride in modes:
         if type(stride) is type(end) is int:

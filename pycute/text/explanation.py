@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from pycute import tiling
 from pycute.algebra import coalesce, complement, composition
@@ -12,7 +12,7 @@ from pycute.errors import LayoutError, LayoutTypeError
 from pycute.int_tuple import text
 from pycute.integers.expr import Int
 from pycute.integers.proofs import same
-from pycute.layout import Layout, flat_modes, has_basis, make_layout
+from pycute.layout import Layout, flat_modes, from_unknown, has_basis, make_layout
 from pycute.swizzle import ComposedLayout, Swizzle
 from pycute.tensor import Tensor
 from pycute.text.parser import as_parsed
@@ -50,7 +50,7 @@ def explain(operation: Callable[..., object] | str, a: object, b: object) -> Exp
     if name not in EXPLAINED:
         raise LayoutError(f"cannot explain {name!r}: the operations are {', '.join(EXPLAINED)}")
     function, steps = EXPLAINED[name]
-    a, b = as_parsed(a), _tiler(b)
+    a, b = as_parsed(a), cast(Tiler, _tiler(b))  # The operation checks it.
     try:
         result = function(a, b)
         ending = f"= {result}"
@@ -88,14 +88,16 @@ def _unwrapped(steps: Steps, a: object, b: Tiler) -> Iterator[str]:
         yield from steps(a, b)
 
 
-def _by_mode(operation: Callable[[Layout, Tiler], Layout], steps: Steps, leftover: str) -> Steps:
+def _by_mode(
+    operation: Callable[[Layout, Tiler], Layout], steps: Callable[[Layout, Layout], Iterator[str]], leftover: str
+) -> Steps:
     """Extend the steps for two layouts to any tiler."""
 
     def any_tiler(a: Layout, tiler: Tiler) -> Iterator[str]:
         if tiler is None:
             yield f"_ keeps {a} as it is"
         elif not isinstance(tiler, tuple):
-            yield from steps(a, tiler if isinstance(tiler, Layout) else Layout(tiler))
+            yield from steps(a, tiler if isinstance(tiler, Layout) else from_unknown(tiler))
         else:
             for k, (mode, entry) in enumerate(zip(a, tiler, strict=False)):
                 yield f"Mode {k} is {mode}, taken with {text(entry)}:"
@@ -166,7 +168,7 @@ def _regrouped(logical: Callable[[Layout, Tiler], Layout], steps: Steps, groupin
 
 def _paired(order: str) -> Steps:
     def then_pair(a: Layout, b: object) -> Iterator[str]:
-        yield from _multiply(a, b if isinstance(b, Layout) else Layout(b))
+        yield from _multiply(a, b if isinstance(b, Layout) else from_unknown(b))
         yield f"Pair their modes, so that each is {order}"
 
     return then_pair

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import lcm
-from typing import Any
+from typing import overload
 
 from pycute.algebra import complement, composition
 from pycute.atoms import MmaAtom, mma_atom
@@ -18,10 +18,10 @@ from pycute.integers.expr import Int
 from pycute.inverses import right_inverse
 from pycute.layout import Layout, LayoutBase, flat_modes, make_layout
 from pycute.notebook import Pictured
-from pycute.tensor import Tensor, as_tensor, make_tensor
+from pycute.tensor import Tensor, TensorLike, as_tensor, make_tensor
 from pycute.tiled.checks import check_thread_count, checked_thread, numbering, regrouped, static_layout
 from pycute.tiling import logical_divide, tiled_product, zipped_divide
-from pycute.typing import IntTuple, Tiler
+from pycute.typing import IntTuple, IntTupleLike, Tiler
 
 Permutation = int | Layout | None
 ONCE = Layout(1, 0)
@@ -60,7 +60,7 @@ class TiledMMA(Pictured):
     permutation: tuple[Permutation, ...]
 
     def __init__(
-        self, atom: MmaAtom | str, atom_layout: Layout | IntTuple = (1, 1, 1), permutation: Tiler = None
+        self, atom: MmaAtom | str, atom_layout: Layout | IntTupleLike = (1, 1, 1), permutation: Tiler = None
     ) -> None:
         repeats = _three_modes(list(numbering(atom_layout, "A TiledMMA's atom layout")), "atom layout")
         object.__setattr__(self, "atom", mma_atom(atom))
@@ -119,7 +119,7 @@ class TiledMMA(Pictured):
         operand_modes(operand)
         return _layout_tv(self, operand)
 
-    def fragment_layout(self, operand: str, shape: Layout | IntTuple) -> Layout:
+    def fragment_layout(self, operand: str, shape: Layout | IntTupleLike) -> Layout:
         """The registers in which a thread holds its share of an operand of this shape: (values, rest, rest, ...).
 
         For tcgen05 it is the place of a block's share in tensor memory.
@@ -151,27 +151,27 @@ class TiledMMA(Pictured):
         dtype = {"A": self.atom.a_type, "B": self.atom.b_type, "C": self.atom.c_type}[operand]
         return make_tensor(host_zeros(int(size(layout)), dtype), layout)
 
-    def partition_shape_A(self, shape: IntTuple) -> IntTuple:
+    def partition_shape_A(self, shape: IntTupleLike) -> IntTuple:
         """The shape of a thread's share of an (M, K, ...) tensor."""
         return self._partition_shape("A", shape)
 
-    def partition_shape_B(self, shape: IntTuple) -> IntTuple:
+    def partition_shape_B(self, shape: IntTupleLike) -> IntTuple:
         """The shape of a thread's share of an (N, K, ...) tensor."""
         return self._partition_shape("B", shape)
 
-    def partition_shape_C(self, shape: IntTuple) -> IntTuple:
+    def partition_shape_C(self, shape: IntTupleLike) -> IntTuple:
         """The shape of a thread's share of an (M, N, ...) tensor."""
         return self._partition_shape("C", shape)
 
-    def make_fragment_A(self, partition: Shaped | IntTuple) -> Tensor:
+    def make_fragment_A(self, partition: Shaped | IntTupleLike) -> Tensor:
         """Zeros on the host for a partition of A, or for its shape; in tensor memory, only their places."""
         return self._fragment("A", partition)
 
-    def make_fragment_B(self, partition: Shaped | IntTuple) -> Tensor:
+    def make_fragment_B(self, partition: Shaped | IntTupleLike) -> Tensor:
         """Zeros on the host for a partition of B, or for its shape."""
         return self._fragment("B", partition)
 
-    def make_fragment_C(self, partition: Shaped | IntTuple) -> Tensor:
+    def make_fragment_C(self, partition: Shaped | IntTupleLike) -> Tensor:
         """Zeros on the host for a partition of C, or for its shape; in tensor memory, only their places."""
         return self._fragment("C", partition)
 
@@ -199,7 +199,7 @@ class TiledMMA(Pictured):
 
 
 def make_tiled_mma(
-    atom: MmaAtom | str, atom_layout: Layout | IntTuple = (1, 1, 1), permutation: Tiler = None
+    atom: MmaAtom | str, atom_layout: Layout | IntTupleLike = (1, 1, 1), permutation: Tiler = None
 ) -> TiledMMA:
     """Repeat an MMA atom over threads: C++'s spelling of `TiledMMA(...)`."""
     return TiledMMA(atom, atom_layout, permutation)
@@ -247,38 +247,63 @@ class ThrMMA:
     mma: TiledMMA
     vmnk: tuple[Int, ...]
 
-    def partition(self, operand: str, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition(self, operand: str, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition(self, operand: str, tensor: LayoutBase) -> Tensor: ...
+    def partition(self, operand: str, tensor: Tensor | LayoutBase) -> Tensor:
         """This thread's elements of `tensor`, taken as operand "A", "B" or "C"."""
         operand_modes(operand)
         return self._share(operand, tensor, None)
 
-    def _share(self, operand: str, tensor: Tensor | LayoutBase, held: Layout | None) -> Any:
+    def _share(self, operand: str, tensor: Tensor | LayoutBase, held: Layout | None) -> Tensor:
         i, j = operand_modes(operand)
         thread = self.vmnk[0], (self.vmnk[1 + i], self.vmnk[1 + j])
-        return regrouped(tensor, _by_thread, self.mma, operand, held)[thread, (None, (None,) * rank(tensor))]
+        share: Tensor = regrouped(tensor, _by_thread, self.mma, operand, held)[thread, (None, (None,) * rank(tensor))]
+        return share
 
-    def _scales(self, operand: str, tensor: Tensor | LayoutBase, held: Layout | None) -> Any:
+    def _scales(self, operand: str, tensor: Tensor | LayoutBase, held: Layout | None) -> Tensor:
         if held is None:
             raise LayoutError(f"{self.mma.atom.name} keeps no scales in registers.")
         return self._share(operand, tensor, held)
 
-    def partition_SFA(self, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition_SFA(self, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition_SFA(self, tensor: LayoutBase) -> Tensor: ...
+    def partition_SFA(self, tensor: Tensor | LayoutBase) -> Tensor:
         """The scales that this thread supplies, from an (M, K, ...) tensor that gives each element's."""
         return self._scales("A", tensor, self.mma.atom.sfa_layout)
 
-    def partition_SFB(self, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition_SFB(self, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition_SFB(self, tensor: LayoutBase) -> Tensor: ...
+    def partition_SFB(self, tensor: Tensor | LayoutBase) -> Tensor:
         """The scales that this thread supplies, from an (N, K, ...) tensor that gives each element's."""
         return self._scales("B", tensor, self.mma.atom.sfb_layout)
 
-    def partition_A(self, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition_A(self, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition_A(self, tensor: LayoutBase) -> Tensor: ...
+    def partition_A(self, tensor: Tensor | LayoutBase) -> Tensor:
         """This thread's elements of an (M, K, ...) tensor."""
         return self.partition("A", tensor)
 
-    def partition_B(self, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition_B(self, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition_B(self, tensor: LayoutBase) -> Tensor: ...
+    def partition_B(self, tensor: Tensor | LayoutBase) -> Tensor:
         """This thread's elements of an (N, K, ...) tensor."""
         return self.partition("B", tensor)
 
-    def partition_C(self, tensor: Tensor | LayoutBase) -> Any:
+    @overload
+    def partition_C(self, tensor: TensorLike) -> TensorLike: ...
+    @overload
+    def partition_C(self, tensor: LayoutBase) -> Tensor: ...
+    def partition_C(self, tensor: Tensor | LayoutBase) -> Tensor:
         """This thread's elements of an (M, N, ...) tensor."""
         return self.partition("C", tensor)
 
@@ -294,14 +319,14 @@ class ThrMMA:
         """Zeros on the host, shaped like `partition_C(tensor)`."""
         return self.make_fragment_C(self.mma.partition_shape_C(as_tensor(tensor).shape))
 
-    def make_fragment_A(self, partition: Shaped | IntTuple) -> Tensor:
+    def make_fragment_A(self, partition: Shaped | IntTupleLike) -> Tensor:
         """The same as the TiledMMA's."""
         return self.mma.make_fragment_A(partition)
 
-    def make_fragment_B(self, partition: Shaped | IntTuple) -> Tensor:
+    def make_fragment_B(self, partition: Shaped | IntTupleLike) -> Tensor:
         """The same as the TiledMMA's."""
         return self.mma.make_fragment_B(partition)
 
-    def make_fragment_C(self, partition: Shaped | IntTuple) -> Tensor:
+    def make_fragment_C(self, partition: Shaped | IntTupleLike) -> Tensor:
         """The same as the TiledMMA's."""
         return self.mma.make_fragment_C(partition)
