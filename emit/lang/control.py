@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import gcd
 from types import TracebackType
 from typing import Generic, TypeVar
@@ -11,14 +11,14 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from emit import ir
+from emit.lang.cached import check_cached
 from emit.lang.integers import IndexLike, as_condition, as_integer
-from emit.lang.invariance import Invariance
 from emit.lang.tensor import Tensor
 from emit.lang.trace import Named, TraceError, Tracer, tracer
 from emit.lang.watch.blocks import Block
 from emit.lang.watch.bytecode import bytecode
 from emit.lang.watch.origins import is_users
-from emit.lang.watch.snapshot import Change, run_time_values
+from emit.lang.watch.snapshot import Change
 from pycute.integers.expr import Expr, Int, Predicate, bounds, divisor_of, var, variables
 from pycute.integers.predicate import TRUE
 
@@ -80,7 +80,7 @@ def _counted(given: list[Int], unroll: int | bool | None) -> Iterator[Int]:
     state.define(index, statement.line)
     if unroll is True:
         state.static.add(index)
-    yield from _once(state, statement, index)
+    yield from _once(state, _watch(state), statement, index)
 
 
 def loop_while(condition: Callable[[], object]) -> RunTimeLoop[None]:
@@ -95,14 +95,14 @@ def _conditional(condition: Callable[[], object]) -> Iterator[None]:
     statement = ir.While(state.line(), TRUE)
     state.add(statement)
     state.enter(statement.head)
+    block = _watch(state, condition)
     statement.condition = as_condition(condition())
     state.use(statement.condition)
     state.blocks[-1] = statement.body
-    yield from _once(state, statement, None)
+    yield from _once(state, block, statement, None)
 
 
-def _once(state: Tracer, statement: ir.Loop | ir.While, value: _T) -> Iterator[_T]:
-    block = _watch(state)
+def _once(state: Tracer, block: Block, statement: ir.Loop | ir.While, value: _T) -> Iterator[_T]:
     try:
         yield value
     except GeneratorExit:
@@ -111,32 +111,12 @@ def _once(state: Tracer, statement: ir.Loop | ir.While, value: _T) -> Iterator[_
         state.unfinished[statement] = TraceError(message, statement.line)
         raise
     _close(state, block, "loop", statement.line)
-    _check_cached(block, statement)
+    if entries := list(block.entries()):
+        check_cached(statement, entries, state.filling)
 
 
-def _check_cached(block: Block, loop: ir.Loop | ir.While) -> None:
-    """Python would keep a cached value from the first pass, where the GPU works it out on each. The two must agree."""
-    invariance = None
-    for name, key, value in block.entries():
-        for makings in map(_makings, run_time_values(value)):
-            invariance = invariance or Invariance(loop)
-            is_per_pass = any(invariance.varies(_makings(part)) for part in run_time_values(key))
-            if not is_per_pass and (invariance.varies(makings) or invariance.is_updated(makings)):
-                raise TraceError(
-                    f"{name!r} first gets a value inside a run-time loop, whose body is traced only once, so every "
-                    "pass would start that value afresh; make it before the loop, and update it in place",
-                    loop.line,
-                )
-
-
-def _makings(value: object) -> Collection[object]:
-    if isinstance(value, Named):
-        return value._makings()
-    return variables(value) if isinstance(value, Expr | Predicate) else ()
-
-
-def _watch(state: Tracer) -> Block:
-    return Block(state.run, [frame for frame in state.stack() if frame.f_globals is not globals()])
+def _watch(state: Tracer, condition: object = None) -> Block:
+    return Block(state.run, [frame for frame in state.stack() if frame.f_globals is not globals()], condition)
 
 
 def _close(state: Tracer, block: Block, kind: str, line: ir.Line) -> None:

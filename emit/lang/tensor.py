@@ -245,7 +245,7 @@ class Tensor(Operators[Value, "Tensor"], pycute.Tensor, Named):
 
     def _makings(self) -> list[object]:
         is_gone = not self.data.space.addressed and self.data in tracer().born and self.data not in tracer().live
-        return [*variables(self.offset + self.layout(0)), *variables(self.data.address), *[self.data] * is_gone]
+        return [*variables(self.offset), *variables(self.data.address), *[self.data] * is_gone]
 
     def __bool__(self) -> bool:
         raise Undecided(f"the value of {self} is known only at run time")

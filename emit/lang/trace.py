@@ -90,6 +90,7 @@ class Tracer:
         self.elements: set[ir.Buffer] = set()  # the copies that `X[i]` has made
         self.unread: set[ir.Buffer] = set()  # those of them that nothing has read yet
         self.definitions: dict[Var, Int] = {}  # of the variables that merely name an integer
+        self.filling: set[ir.Statement] = set()  # from Python that runs only while a cache lacks its entry
         self.statements = 0
         self.translated: ir.Line | None = None  # the line, in another language's kernel, that is being written out
 
@@ -125,6 +126,8 @@ class Tracer:
                 f"the kernel passes the limit of {MAX_STATEMENTS} statements; use emit.loop for long loops"
             )
         self.blocks[-1].append(statement)
+        if len(self.blocks) > 1 and self.run.ran and any(map(self.run.caching.is_filling, self.stack())):
+            self.filling.add(statement)
 
     def define(self, value: Hashable, line: ir.Line) -> None:
         self.live.add(value)

@@ -13,6 +13,7 @@ from emit.dtypes import DType, TypeLike
 from emit.lang import Tensor, TraceError
 from emit.target import MAX_THREADS
 from emit.tile import graph, recording
+from emit.tile.callbacks import as_it_stands
 from emit.tile.distribution import Distribution
 from emit.tile.graph import Cell
 from emit.tile.shapes import as_shape, broadcast_shape, long_sides
@@ -162,6 +163,7 @@ def per_thread(function: Callable[..., Tensor], *arguments: Value, dtype: TypeLi
             return operand_of(broadcast_to(x, shape), shape)
         return x if isinstance(x, Tensor) and x.space == "global" else as_scalar(x)
 
+    function = as_it_stands(function, line)
     step = graph.Opened(line, lambda _, *parts: function(*parts), out=out, inputs=[taken(x) for x in arguments])
     recording.add(step)
     return tile_of(out, shape)

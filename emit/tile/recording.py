@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from emit import ir
 from emit.lang import Tensor, TraceError
-from emit.lang.invariance import Flow, Foreign
+from emit.lang.cached import Flow, Foreign
 from emit.lang.trace import trace, tracer
 from emit.target import Target
 from emit.tile import graph

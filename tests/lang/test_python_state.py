@@ -449,6 +449,34 @@ def view_that_is_moved_in_place(X, n):
         x.offset += 1
 
 
+@refused("'state' changes")
+def attribute_in_a_loops_condition(X, n):
+    state, count = types.SimpleNamespace(phase=0), emit.variable()
+
+    def more():
+        state.phase ^= 1
+        return count.get() < n
+
+    for _ in emit.loop_while(more):  # here
+        X[count.advance()] = state.phase
+
+
+@refused("changes")
+def iterator_in_a_loops_condition(X, n):
+    numbers = itertools.count()
+    for _ in emit.loop_while(lambda: X[0] > next(numbers)):  # here
+        X[0] -= 1
+
+
+@refused("'state' changes")
+def object_that_a_cached_function_gave(X, n):
+    state = functools.cache(lambda: types.SimpleNamespace(phase=0))
+    state()
+    for k in emit.loop(n):  # here
+        state().phase ^= 1
+        X[k] = state().phase
+
+
 LOOKUP, SCALES = "cannot look it up", {0: 1.0, 1: 0.5}
 
 
@@ -601,6 +629,24 @@ def a_table_of_temporaries(X, n):
         for name in "ab":
             terms[name] = k + 1
         X[k] = sum(terms.values())
+
+
+@legal(1, 2, 3, 0)
+def a_helper_that_reads_the_loops_own_variables(X, n):
+    def store():
+        X[k] = following
+
+    for k in emit.loop(n):
+        following = k + 1
+        store()
+
+
+@legal(0, 2, 4, 0)
+def temporaries_beside_options_and_defaults(X, n):
+    values, layouts = {}, collections.defaultdict(lambda: Layout(4, 2))
+    for k in emit.loop(n):
+        values["x"] = layouts["x"](k)
+        X[k] = values["x"] + values["bias"] if "bias" in values else values["x"]
 
 
 @legal(1, 1, 1, 0)

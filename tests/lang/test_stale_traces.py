@@ -77,6 +77,8 @@ CASES = {
     "module by a partial": CONF + "get = functools.partial(getattr, conf, 'N')\nread = lambda: get()",
     "module by a format": CONF + "text = '{0.N}'\nread = lambda: int(text.format(conf))",
     "module by a bound format": CONF + "show = '{.N}'.format\nread = lambda: int(show(conf))",
+    "settings that a cached function gave": "get = functools.cache(lambda: types.SimpleNamespace(n=0))\n"
+    "def change(n): get().n = n\nread = lambda: get().n",
     "module imported inside": CONF + "def read():\n    import conf as c\n    return c.N",
     "member imported inside": CONF + "def read():\n    from conf import N\n    return N",
     "submodule imported inside": "import pack.inner\ndef change(n): pack.inner.N = n\n"

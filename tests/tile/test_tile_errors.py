@@ -234,3 +234,29 @@ def test_the_error_names_the_line_and_the_cure(function):
 def test_tiles_belong_in_tile_kernels():
     with pytest.raises(emit.TraceError, match=r"@tile\.kernel"):
         emit.kernel(lambda A: tile.zeros(8)).compile(np.zeros(8), block=32)
+
+
+def test_thread_level_code_sees_variables_as_they_were_at_the_call(backend):
+    @tile.kernel
+    def multiples(Y):
+        def scaled(v):
+            return v * factor
+
+        for i in range(3):
+            factor = i + 1
+            tile.store(Y, i, tile.per_thread(lambda v: scaled(v) + 10 * i, tile.full(1, 1.0)))  # noqa: B023
+
+    y = np.zeros(3, np.float32)
+    multiples.launch(y, grid=1, backend=backend)
+    assert y.tolist() == [1, 12, 23]
+
+
+def test_thread_level_code_that_holds_something_which_then_changes_is_refused():
+    @tile.kernel
+    def doubled(Y):
+        factors = [2]
+        tile.store(Y, 0, tile.per_thread(lambda v: v * factors[0], tile.full(1, 1.0)))
+        factors[0] = 3
+
+    with pytest.raises(emit.TraceError, match=r"\.py:\d+: this function runs only once the whole kernel is traced"):
+        doubled.compile(np.zeros(1, np.float32), arch="sm_90a")

@@ -14,6 +14,7 @@ from types import FrameType, FunctionType, GeneratorType
 
 from emit import ir
 from emit.lang.watch.bytecode import bytecode
+from emit.lang.watch.caches import caching_in
 from emit.lang.watch.contents import MISSING
 from emit.lang.watch.origins import is_kernels, is_users
 from emit.lang.watch.run import Run, owner_of
@@ -29,10 +30,13 @@ _COUNTING = {
 
 
 class Block:
-    """`frames` are all those that are open in the kernel, from the one that opens the block outwards."""
+    """`frames` are all those that are open in the kernel, from the one that opens the block outwards.
 
-    def __init__(self, run: Run, frames: list[FrameType]) -> None:
-        self._run, self._frames = run, frames
+    `condition` is the function that a `loop_while` calls on every pass.
+    """
+
+    def __init__(self, run: Run, frames: list[FrameType], condition: object = None) -> None:
+        self._run, self._frames, self._condition = run, frames, condition
         self._entries = {frame: frame.f_lasti for frame in frames if is_kernels(frame)}
         self._variables: dict[FrameType, dict[str, object]] = {}
         self._snapshot: Snapshot | None = None
@@ -44,10 +48,13 @@ class Block:
 
     def _look(self) -> None:
         self._snapshot = snapshot = self._run.snapshot()
+        if owner_of(self._condition) is None:
+            snapshot.add("the condition", self._condition)
         for frame in self._entries:
             self._variables[frame] = variables = dict(frame.f_locals)
             if is_users(frame):
                 self._run.note(frame)
+                snapshot.open.add(frame.f_code)
                 snapshot.add_globals(frame.f_globals, bytecode(frame.f_code).names.globals, direct=True)
             for name, value in variables.items():
                 snapshot.add(name, value)
@@ -89,7 +96,11 @@ class Block:
     def entries(self) -> Iterator[Entry]:
         """What the user's code in the block has put in caches."""
         if self._snapshot and self._run.ran:
-            yield from self._snapshot.entries()
+            emptied = {name for code in self._snapshot.started for _, name in caching_in(code).resets}
+            for frame, entry in self._entries.items():
+                inside = {step.offset for step in bytecode(frame.f_code).block(entry, frame.f_lasti)}
+                emptied |= {name for offset, name in caching_in(frame.f_code).resets if offset in inside}
+            yield from self._snapshot.entries(emptied)
 
     def assignment(self, name: str) -> ir.Line | None:
         """Where an open frame assigns this variable in the block."""

@@ -307,18 +307,18 @@ class Bytecode:
     def is_iterating(self, offset: int) -> bool:
         return self.op(offset) in _ITERATING
 
-    def _block(self, entry: int, leaving: int) -> list[Step]:
+    def block(self, entry: int, leaving: int) -> list[Step]:
         first = self.running(entry)
         end = self.steps[first].target
         return self.steps[first : self.running(leaving) if end is None else self._at(end)]
 
     def yields_within(self, entry: int, leaving: int) -> bool:
         """Whether the loop or `with` that was entered at one offset, and ends at the other, has a `yield` in it."""
-        return any(step.op == "YIELD_VALUE" for step in self._block(entry, leaving))
+        return any(step.op == "YIELD_VALUE" for step in self.block(entry, leaving))
 
     def collects(self, offset: int) -> bool:
         """Whether the loop at this offset is a comprehension's."""
-        body = [step.op for step in self._block(offset, offset) if step.op not in _TIDYING | _ALWAYS_JUMPS]
+        body = [step.op for step in self.block(offset, offset) if step.op not in _TIDYING | _ALWAYS_JUMPS]
         return self.is_iterating(offset) and not _COLLECTING.isdisjoint(body) and body[-1] in _COLLECTING
 
     def discards(self, offset: int) -> bool:

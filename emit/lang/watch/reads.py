@@ -14,10 +14,11 @@ import re
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import _lru_cache_wrapper, partial
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import NamedTuple, TypeAlias
 
 from emit.lang.watch.bytecode import CALLED_BARE, ESCAPES, bytecode
+from emit.lang.watch.caches import remembered
 from emit.lang.watch.contents import MISSING, Identity, fingerprint, rule_for
 from emit.lang.watch.origins import ARRAY_LIBRARIES, OURS, is_opaque, library_of_class
 from emit.lang.watch.run import Run, owner_of
@@ -278,6 +279,10 @@ class Search:
         if isinstance(function, FunctionType) and owner_of(function) is None:
             calls = sum(cached.cache_info()[:2])
             self.places[Identity(cached), calls] = lambda: sum(cached.cache_info()[:2]) >= calls
+            for result in remembered(cached).values():  # Such as settings, which their user goes on to change.
+                if isinstance(result, dict | list | set | SimpleNamespace) or owner_of(result) is None:
+                    self.places[Identity(result), "result"] = partial(operator.getitem, [result], 0)
+                    self._pending.append((result, None, True))
             scope = function.__globals__
             for name in sorted(bytecode(function.__code__).names.globals & bytecode(function.__code__).names.read):
                 self._add(scope, scope, name, False)

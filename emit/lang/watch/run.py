@@ -102,6 +102,8 @@ class Run:
             self.on_next_start.pop()()
         self.note(frame)
         self.caching.add_call(frame)
+        for snapshot in self.snapshots:
+            snapshot.started.add(frame.f_code)
 
     def _is_bystander(self, started: FrameType) -> bool:
         collectors = [getattr(callback, "__code__", None) for callback in gc.callbacks]

@@ -6,20 +6,20 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Container, Iterator, Mapping
-from types import FunctionType, ModuleType
-from typing import NamedTuple, TypeAlias
+from collections.abc import Container, Iterable, Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 import pycute
-from emit.lang.watch.caches import Caching, remembered
+from emit.lang.watch.caches import NAMELESS, Caching, caching_in, remembered
 from emit.lang.watch.contents import MISSING, rule_for
 from emit.lang.watch.origins import OURS, library_of, library_of_class
-from pycute import Expr
 
 Scope: TypeAlias = dict[str, object]
 
+_Memoised = functools._lru_cache_wrapper
 _SCALARS = (int, float, complex, str, bytes, np.generic)
 _NOTEBOOKS = (int, float, str, list, dict, set, collections.deque, collections.Counter, collections.defaultdict)
 _RUN_TIME_VALUES = ("emit.lang", "emit.tile", "pycute.integers")
@@ -32,11 +32,12 @@ class Change(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """Something that has been put in a cache."""
+    """Something new in a dict or an attribute, with the run-time values in its key and in itself."""
 
     name: str
-    key: object
-    value: object
+    keys: list[object]
+    values: list[object]
+    is_consulted: bool  # The code is spelt as a cache's is, and so would use it if it ran again.
 
 
 class _Held(NamedTuple):
@@ -61,8 +62,9 @@ class Snapshot:
         # The dicts that have changed only as a cache does, by new entries or in order, and those entries.
         self._filled: dict[int, dict[object, object]] = {}
         self._rebound: list[Change] = []
-        self._made: list[Entry] = []  # the attributes and globals that were None or missing
-        self._results: dict[object, dict[object, object]] = {}  # of each function under `lru_cache`
+        self._made: list[tuple[str, object, bool]] = []  # attributes and globals that were None or missing
+        self.open: set[CodeType] = set()  # the user's functions that were under way when it was taken
+        self.started: set[CodeType] = set()  # and those that have started since
 
     def add(self, name: str, value: object) -> None:
         self._roots.append((name, value))
@@ -92,11 +94,8 @@ class Snapshot:
                 self._held[id(value)] = held
                 if held.is_namespace:
                     self._namespaces.append(held)
-                elif (
-                    type(value) is functools._lru_cache_wrapper
-                    and library_of(getattr(value.__wrapped__, "__globals__", {})) is None
-                ):
-                    self._results[value] = remembered(value)
+                elif isinstance(value, _Memoised) and isinstance(value.__wrapped__, FunctionType):
+                    self._caching.memoised.add(value.__wrapped__.__code__)
                 pending += [part for _, part in self._parts(held)]
 
     def _parts(self, held: _Held) -> Iterator[tuple[object, object]]:
@@ -106,8 +105,12 @@ class Snapshot:
         if library_of_class(type(held.value)) is None:
             yield None, type(held.value)
         items = held.items
-        # A long table of numbers is passed over at the speed of C.
-        if any(map(_has_contents, set(map(type, items.values() if isinstance(items, Mapping) else items)))):
+        # A long table of numbers, or of tuples of them, is passed over at the speed of C.
+        values = items.values() if isinstance(items, Mapping) else items
+        kinds = set(map(type, values))
+        if kinds == {tuple}:
+            kinds = set(map(type, itertools.chain.from_iterable(cast(Iterable[tuple[object, ...]], values))))
+        if any(map(_has_contents, kinds)):
             yield from items.items() if isinstance(items, Mapping) else ((None, item) for item in items)
 
     def compare(self) -> bool:
@@ -124,12 +127,14 @@ class Snapshot:
             new = scope.get(key_[1], MISSING)
             made_on_demand = self._caching.tests and old is None and key_ not in self._direct and _is_worth_caching(new)
             if made_on_demand:
-                self._made.append(Entry(key_[1], None, new))
+                self._made.append((key_[1], new, True))
             elif not same(old, new):
                 self._rebound.append(Change(key_[1], old))
         return bool(self._differences or self._filled or self._rebound)
 
     def _changed_items(self, held: _Held, now: _Held) -> Iterator[tuple[object, object]]:
+        if type(held.value) is _Memoised:
+            return
         if not isinstance(held.items, Mapping) or not isinstance(now.items, Mapping):
             if len(held.items) != len(now.items):
                 yield None, MISSING
@@ -143,12 +148,19 @@ class Snapshot:
             # A dict may gain entries as a cache does, but not as a tally or a set of flags does.
             new = now.items[key]
             is_cached = _is_worth_caching(new) or (self._caching.tests and not isinstance(new, bool))
-            if not (is_cached or _is_run_time(new)) or hasattr(held.value, "__missing__"):
+            is_default = hasattr(held.value, "__missing__") and (_has_contents(type(new)) or not _is_worth_caching(new))
+            if is_default or not (is_cached or _is_run_time(new)):
                 yield None, MISSING
 
     def _changed_attributes(self, held: _Held, now: _Held) -> Iterator[tuple[object, object]]:
+        # A variable that a closure has yet to see assigned is as new as any other, unless code can tell that it is not.
+        sees_unset = not isinstance(held.value, FunctionType) or "NameError" in self._named
         for name, old in held.attributes.items():
-            if self._differs(name, old, now) and (not held.is_namespace or name in self._named):
+            if (
+                (sees_unset or old is not MISSING)
+                and self._differs(name, old, now)
+                and (not held.is_namespace or name in self._named)
+            ):
                 yield name, old
         kind = held.value if isinstance(held.value, type) else type(held.value)
         for name in now.attributes.keys() - held.attributes.keys():
@@ -193,55 +205,70 @@ class Snapshot:
 
     def _not_caches(self) -> Iterator[int]:
         """Those of the filled dicts that, under any of their names, are used as no cache is."""
+        caching = self._caching
         for table, labels in self._names_of_filled().items():
-            entries, names, caching = self._filled[table], set(labels), self._caching
+            entries, names = self._filled[table], set(labels)
             # Tracing refuses a run-time value outside its block, so a table of those needs no more watching.
             temporaries = entries and all(_is_run_time(x) and not _is_run_time(key) for key, x in entries.items())
             is_toured = not temporaries and caching.toured & names
-            has_numbers = any(isinstance(x, (*_SCALARS, Expr)) for x in entries.values())
-            is_tally = has_numbers and caching.added & names and caching.consulted & names
-            if is_toured or is_tally or caching.tried & names or caching.stateful & names:
+            # `+=` on a view of memory changes the memory, and not the entry.
+            counts = (x for x in entries.values() if not _is_worth_caching(x))
+            is_tally = caching.added & names and any(getattr(x, "space", "registers") == "registers" for x in counts)
+            is_sought = any(name in names and key in entries for name, key in caching.sought)
+            if is_toured or is_tally or is_sought or caching.tried & names or caching.stateful & names:
                 yield table
 
     def _names_of_filled(self) -> dict[int, list[str]]:
+        """A name that the block stores under, and that leads to no dict here, may be another name for any of them."""
         parts = (part for held in self._held.values() for part in held.attributes.items())
         passed = ((name, table) for table, names in self._caching.passed.values() for name in sorted(names))
-        found = collections.defaultdict(list)
+        found: dict[int, list[str]] = {table: [] for table in self._filled}
+        aliases = {name for code in self.open | self.started for name in caching_in(code).stored}
         for name, value in itertools.chain(self._roots, parts, passed):
-            if id(value) in self._filled:
+            aliases.discard(name)
+            if id(value) in found:
                 found[id(value)].append(name)
+        for table, names in found.items():
+            if type(self._held[table].value) is _Memoised:
+                names.append(getattr(self._held[table].value, "__name__", "a function"))
+            elif self._caching.stored.isdisjoint(names):
+                names += sorted(aliases)
         return found
 
-    def entries(self) -> Iterator[Entry]:
-        """What caches have gained, and would give back if the same code ran again."""
-        consulted = self._caching.consulted
+    def entries(self, emptied: set[str]) -> Iterator[Entry]:
+        """What dicts and attributes have gained, apart from those that the block also empties."""
         for table, names in self._names_of_filled().items() if self._filled else ():
-            if not consulted.isdisjoint(names) and self._caching.emptied.isdisjoint(names):
-                yield from (Entry(names[0], *entry) for entry in self._filled[table].items())
-        yield from self._made
-        for function, before in self._results.items():
-            name = getattr(function, "__name__", "a function")
-            yield from (Entry(name, *entry) for entry in remembered(function).items() if entry[0] not in before)
+            is_consulted = type(self._held[table].value) is _Memoised or not self._caching.consulted.isdisjoint(names)
+            for key, value in self._filled[table].items() if emptied.isdisjoint(names) else ():
+                if not ("id" in self._named and any(id(x) == key for x in self._within(value) if type(key) is int)):
+                    yield Entry(next(iter(names), "a dict"), self._within(key), self._within(value), is_consulted)
+        for name, value, is_consulted in self._made:
+            if name not in emptied:
+                yield Entry(name, [], self._within(value), is_consulted)
 
-    def _made_on_demand(self, held: _Held, now: _Held) -> Iterator[Entry]:
+    def _made_on_demand(self, held: _Held, now: _Held) -> Iterator[tuple[str, object, bool]]:
         for name, value in now.attributes.items():
             if held.attributes.get(name) is None and value is not None:
                 is_lazy = isinstance(getattr(type(held.value), name, None), functools.cached_property)
-                if is_lazy or not self._caching.consulted.isdisjoint((name, f".{name}")):
-                    yield Entry(name, None, value)
+                is_opened = "vars" in self._named or "__dict__" in self._named
+                names = {name, f".{name}", *[NAMELESS, "__dict__"] * is_opened}
+                yield name, value, is_lazy or not self._caching.consulted.isdisjoint(names)
 
-
-def run_time_values(value: object) -> Iterator[object]:
-    """Those that a value holds, to any depth."""
-    pending, seen = [value], set()
-    for part in pending:
-        if id(part) in seen or isinstance(part, type | ModuleType):
-            continue
-        seen.add(id(part))
-        if _is_run_time(part) and not isinstance(part, tuple):
-            yield part
-        elif held := _contents(part, views=False):
-            pending += (*held.attributes.values(), *(held.items.values() if type(held.items) is dict else held.items))
+    def _within(self, value: object) -> list[object]:
+        """The run-time values and layouts that something holds, to any depth, other than through what was there."""
+        found, pending, seen = [], [value], set()
+        for part in pending:
+            if id(part) in seen or isinstance(part, type | ModuleType):
+                continue
+            seen.add(id(part))
+            if isinstance(part, tuple):
+                pending += part
+            elif _is_run_time(part) or isinstance(part, pycute.Layout | pycute.ComposedLayout):
+                found.append(part)
+            elif id(part) not in self._held and (held := _contents(part, views=False)):
+                pending += held.attributes.values()
+                pending += held.items.values() if isinstance(held.items, Mapping) else held.items
+        return found
 
 
 def is_note(label: object, value: object, unread: Container[str]) -> bool:
@@ -283,6 +310,8 @@ def _contents(value: object, views: bool) -> _Held | None:
     if issubclass(kind, type) and isinstance(value, type):
         return None if library_of_class(value) else _Held(value, dict(vars(value)), value.__bases__, True)
     rule = rule_for(kind)
+    if isinstance(value, _Memoised) and rule.attributes:
+        return _Held(value, rule.attributes(value), remembered(value))
     items = rule.items(value) if rule.items else ()
     attributes = dict(rule.attributes(value)) if rule.attributes else {}
     return _Held(value, attributes, items if isinstance(items, dict) else tuple(items))
