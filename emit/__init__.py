@@ -35,12 +35,12 @@ from emit.kernels.conv.convolving import conv
 from emit.kernels.copying import copy as copy
 from emit.kernels.einsum.contracting import einsum
 from emit.kernels.gemm.activations import gelu, gelu_tanh, relu, silu
+from emit.kernels.gemm.autotuning import autotune
 from emit.kernels.gemm.blackwell.plan import BlackwellConfig
 from emit.kernels.gemm.hopper.config import HopperConfig
 from emit.kernels.gemm.matmul import gemm, plan_gemm
 from emit.kernels.gemm.mma_core import MmaCore
 from emit.kernels.gemm.planar import plan_planar_complex_gemm, planar_complex_gemm
-from emit.kernels.gemm.tuning import autotune
 from emit.kernels.grouped.matmul import grouped_gemm
 from emit.kernels.quantised.int4_matrix import Int4Matrix
 from emit.kernels.quantised.quantise import quantise

@@ -10,6 +10,7 @@ MAX_THREADS = 1024
 MAX_REGISTERS = 255  # for one thread
 REGISTER_FILE = 65536  # for one SM
 MAX_CLUSTER = 8  # blocks; the largest size that every whole card with clusters accepts
+VECTOR_BYTES = 16  # the widest access, and so the most alignment that is worth knowing
 MAX_GRID = (2**31 - 1, 65535, 65535)
 
 # These three tables follow the CUDA Programming Guide's table of compute capabilities.

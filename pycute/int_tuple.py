@@ -333,11 +333,26 @@ def tuple_max(x: IntTuple) -> Any:
 
 def inner_product(a: IntTuple, b: IntTuple) -> Any:
     """The sum of the products of matching leaves."""
+    total = _inner_product(a, b)
+    if getattr(getattr(total, "dtype", None), "kind", "") in ("i", "u"):  # An array's integers would wrap round.
+        exact = _inner_product(_unbounded(a), _unbounded(b))
+        if (total != exact).any():
+            raise LayoutError(f"the inner product does not fit an array of {total.dtype}; give Python integers")
+    return total
+
+
+def _unbounded(x: IntTuple) -> IntTuple:
+    if isinstance(x, NESTED):
+        return tuple(map(_unbounded, x))
+    return x.astype(object) if hasattr(x, "astype") and not isinstance(x, Integral) else x
+
+
+def _inner_product(a: IntTuple, b: IntTuple) -> IntTuple:
     if not isinstance(a, NESTED) and not isinstance(b, NESTED):
         return _exact(a) * _exact(b)
     total = 0
     for x, y in paired(a, b):
-        total = total + (x * y if type(x) is type(y) is int else inner_product(x, y))
+        total = total + (x * y if type(x) is type(y) is int else _inner_product(x, y))
     return total
 
 

@@ -17,8 +17,10 @@ import emit
 import pycute
 from emit import __main__ as emit_command
 from emit import bench
+from emit.compiler.nvrtc import Resources
 from emit.lang.integers import Variable
 from emit.runtime.plan import Launch, Plan
+from emit.tile.explanation import Multiplied, Placed
 from emit.tile.launching import Compiled
 from pycute import __main__ as pycute_command
 from pycute import strategies
@@ -33,6 +35,9 @@ RETURNED = {
     Plan: ["config", "kernels"],
     Launch: ["name", "source", "ptx", "cubin", "log", "resources", "report", "export", "program", "sass"],
     Compiled: ["explain"],
+    Resources: list(Resources._fields),
+    Placed: list(Placed._fields),
+    Multiplied: ["shape", "mma"],
     Variable: ["get", "set", "advance"],
 }
 # These are named for annotations and `isinstance`, and their constructors are ours.

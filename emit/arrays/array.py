@@ -15,8 +15,9 @@ from emit import driver
 from emit.arrays import dlpack
 from emit.arrays.device_array import DeviceArray
 from emit.arrays.memory import NDArray, alias
-from emit.arrays.view import VECTOR_BYTES, reach, row_major
+from emit.arrays.view import reach, row_major
 from emit.dtypes import DType, as_dtype
+from emit.target import VECTOR_BYTES
 from pycute import Tensor
 from pycute.layout import LayoutBase
 

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from emit.arrays.view import VECTOR_BYTES, View, reach
+from emit.arrays.view import View, reach
 from emit.dtypes import DType
+from emit.target import VECTOR_BYTES
 
 NDArray: TypeAlias = "np.ndarray[Any, Any]"
 

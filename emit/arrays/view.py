@@ -15,10 +15,10 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from emit.dtypes import DType, as_dtype
+from emit.target import VECTOR_BYTES
 from pycute import ComposedLayout, cosize, flatten
 from pycute.layout import LayoutBase
 
-VECTOR_BYTES = 16  # the widest access, and so the most alignment that is worth knowing
 MAX_INDEX32 = 2**30  # sizes, strides and integers up to this are 32-bit parameters
 
 Number: TypeAlias = float | np.generic

@@ -34,7 +34,7 @@ def summary(results: Results) -> str:
         mean, spread = figure(row), ratios(row)
         missing = "FAILED" if any("problem" in case for case in row["cases"]) else "not finished"
         extremes = [_number(spread[0]), _number(spread[-1])] if len(spread) > 1 else ["", ""]
-        work = f"`{row['work']}`" if "*" in row["work"] else row["work"]
+        work = row["work"].replace("*", r"\*")
         lines.append([work, row["peer"], _number(mean) or missing, str(len(row["cases"])), *extremes])
     return _table(["Work", "Peer", "Peer's time / ours", "Cases", "Least", "Most"], lines, right=range(2, 6))
 

@@ -1,8 +1,7 @@
 """Warns of a loop that the ptxas of CUDA 13.0 may get wrong.
 
-Where a loop has two wgmmas of one width whose left operands are in registers, and one operand is the same in every
-pass, ptxas may put the other in its registers. It cannot if the two products run at the same time. Most such loops
-come out right, and nothing before ptxas can tell which, so this is a warning.
+`emit.tile.kept_operands` describes the fault. Most such loops come out right, and nothing before ptxas can tell which,
+so this is a warning.
 """
 
 from __future__ import annotations

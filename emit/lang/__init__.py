@@ -10,12 +10,11 @@ from emit.lang.atomics import (
     atomic_min,
     atomic_or,
     atomic_xor,
-    cluster_load,
-    cluster_store,
     load_acquire,
     store_release,
 )
 from emit.lang.bulk import bulk_load, bulk_send, bulk_store
+from emit.lang.cluster_memory import cluster_load, cluster_store
 from emit.lang.control import comment, exit_thread, loop, loop_while, otherwise, when
 from emit.lang.cooperative import cooperative_copy, cooperative_gemm, thread_gemm
 from emit.lang.copying import copy, copy_async, cp_async_commit, cp_async_wait
@@ -79,6 +78,7 @@ from emit.lang.multiply import (
 from emit.lang.pipeline import TmaPipeline, cp_async_pipeline
 from emit.lang.printing import printf, trap
 from emit.lang.random_numbers import random_bits, random_normal, random_uniform
+from emit.lang.recasting import tensor_at
 from emit.lang.redistribution import redistribute
 from emit.lang.reduction import argmax, argmin, block_reduce, reduce, warp_reduce
 from emit.lang.scaled_multiply import scaled_mma
@@ -117,7 +117,7 @@ from emit.lang.tensor_memory import TensorMemory, TmemTensor
 from emit.lang.tma import pair_barrier, tma_commit, tma_load, tma_prefetch, tma_store, tma_wait
 from emit.lang.tma_tensors import TmaTensor, tma_im2col, tma_tensor
 from emit.lang.trace import TraceError
-from emit.lang.views import aligned, coordinates, inside, tensor_at
+from emit.lang.views import aligned, coordinates, inside
 from emit.lang.warp import ballot, shuffle, shuffle_down, shuffle_up, shuffle_xor, vote_all, vote_any
 
 __all__ = [

@@ -12,13 +12,13 @@ from emit import dtypes
 from emit.lang.masks import Inside
 from emit.lang.tensor import Tensor, Where
 from emit.lang.trace import TraceError, as_guard
+from emit.target import VECTOR_BYTES
 from pycute import ComposedLayout, Layout
 from pycute.integers.expr import Int, Predicate, Var, divisor_of, evaluate, provable, var, variables
 from pycute.integers.predicate import FALSE, TRUE
 from pycute.layout import flat_modes
 from pycute.typing import Mode
 
-VECTOR_BYTES = 16  # the widest access
 Mask: TypeAlias = Callable[[Int], "Predicate | bool"]
 
 

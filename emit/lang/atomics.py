@@ -1,4 +1,4 @@
-"""Atomic updates, flags that order work between blocks, and the shared memory of a cluster's other blocks.
+"""Atomic updates, and flags that order work between blocks.
 
 Each takes a tensor and a coordinate, since `tensor[coord]` would already be a load. A coordinate with `None` in it
 picks several elements, and so does one with fragments of indices, as in `gather`. Each element is updated by itself.
@@ -24,7 +24,6 @@ from emit.lang.gathering import Coordinate, Picks, has_indices, place_of
 from emit.lang.integers import current_target
 from emit.lang.maths import bitcast, maximum, minimum
 from emit.lang.rows import stretched
-from emit.lang.sync import as_rank
 from emit.lang.tensor import Tensor, Value, Where, fragment_like, sized, temporary
 from emit.lang.trace import TraceError, tracer
 from pycute.integers.expr import Int
@@ -205,32 +204,3 @@ def store_release(tensor: Tensor, coord: Coordinate, value: Value) -> None:
     _apply(
         lambda _, place, values, where: _issue(instruction, None, place, values, where), tensor, coord, [value], None
     )
-
-
-def cluster_load(src: Tensor, rank: Int | Tensor) -> Tensor:
-    """What block `rank` of the cluster holds in its own copy of the shared tensor `src`."""
-    src = sized(_checked(src, "shared"))
-    held = in_order_of(src)
-    _between_blocks(src, held, rank, store=False)
-    fragment = fragment_like(src)
-    copy(held, fragment)
-    return fragment
-
-
-def cluster_store(src: Tensor, dst: Tensor, rank: Int | Tensor) -> None:
-    """Write a fragment to the shared tensor `dst` of block `rank`, which must have started and must not have ended."""
-    dst = sized(_checked(dst, "shared"))
-    held = in_order_of(dst)
-    copy(src, held)
-    _between_blocks(dst, held, rank, store=True)
-
-
-def _between_blocks(tensor: Tensor, held: Tensor, rank: Int | Tensor, store: bool) -> None:
-    rank, order = as_rank(rank), contiguous_first(tensor)
-    width = widest(order, 16, tensor)
-    repeat, i = repeats(tensor.numel // width)
-    there, here = tensor.ref(order(width * i)), held.ref(order(width * i))
-    if store:
-        tracer().issue(memory.store_cluster(tensor.dtype, width), there, rank, here, repeat=repeat)
-    else:
-        tracer().issue(memory.load_cluster(tensor.dtype, width), here, there, rank, repeat=repeat)

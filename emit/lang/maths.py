@@ -28,9 +28,9 @@ from emit.lang.broadcasting import compute
 from emit.lang.integers import as_condition, require
 from emit.lang.masks import Inside
 from emit.lang.promotion import common_type, fits
+from emit.lang.recasting import recast
 from emit.lang.tensor import Tensor, Value, element_type
 from emit.lang.trace import TraceError
-from emit.lang.views import recast
 from pycute.integers import expr
 from pycute.integers.expr import Int, Predicate
 from pycute.integers.folded import for_caller

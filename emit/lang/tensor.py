@@ -159,7 +159,7 @@ class Tensor(Operators[Value, "Tensor"], pycute.Tensor, Named):
         return view
 
     def _recast(self, dtype: TypeLike) -> Tensor:
-        from emit.lang.views import recast
+        from emit.lang.recasting import recast
 
         return recast(self, dtype)
 

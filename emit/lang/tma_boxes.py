@@ -13,10 +13,10 @@ from emit.isa import tma
 from emit.lang.addresses import leaves, repeats, swizzle_span, unswizzled
 from emit.lang.integers import require
 from emit.lang.tensor import Tensor, sized
-from emit.lang.tma_tensors import MAX_RANK, Source, TmaTensor, Windows
+from emit.lang.tma_tensors import Source, TmaTensor, Windows
 from emit.lang.trace import TraceError, tracer
 from pycute import Layout, LayoutError
-from pycute.analysis.boxes import TmaBox
+from pycute.analysis.boxes import MAX_RANK, TmaBox
 from pycute.basis import ScaledBasis
 from pycute.integers.expr import Int, Var, bounds, divisor_of, maximum, minimum, provable, where
 from pycute.integers.predicate import TRUE, Predicate

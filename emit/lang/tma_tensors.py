@@ -18,13 +18,13 @@ from emit.lang.integers import let, thread_rank
 from emit.lang.tensor import Cut, Edge, Tensor, full_length
 from emit.lang.trace import TraceError, tracer
 from pycute import ComposedLayout, Layout, LayoutError, Swizzle
+from pycute.analysis.boxes import MAX_RANK
 from pycute.basis import E, ScaledBasis
 from pycute.int_tuple import wrap
 from pycute.integers.expr import Int, bounds, divisor_of, maximum, provable, variables
 from pycute.tensor import Span, Window
 from pycute.typing import Coord, IntTuple
 
-MAX_RANK = 5
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's corners and offsets, by the dimensions of an image
 
 

@@ -3,7 +3,7 @@
 The library's own functions are built from these names alone. docs/operators.md teaches them.
 """
 
-from emit.arrays.view import MAX_INDEX32, VECTOR_BYTES, Scalar, View
+from emit.arrays.view import MAX_INDEX32, Scalar, View
 from emit.ops.operators import Operator, operator, plan, tunable
 from emit.ops.timing import Timing, time
 from emit.ops.tuner import tune
@@ -11,7 +11,7 @@ from emit.runtime.dispatch import run
 from emit.runtime.jit import kernel
 from emit.runtime.launch import Launch
 from emit.runtime.plan import Builder, Plan
-from emit.target import MAX_CLUSTER, MAX_REGISTERS, MAX_THREADS, REGISTER_FILE, Target, as_target
+from emit.target import MAX_CLUSTER, MAX_REGISTERS, MAX_THREADS, REGISTER_FILE, VECTOR_BYTES, Target, as_target
 
 __all__ = [
     "MAX_CLUSTER",

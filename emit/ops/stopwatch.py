@@ -14,11 +14,12 @@ import numpy as np
 from emit import driver
 from emit.arrays import memory
 from emit.arrays.array import Array
-from emit.arrays.view import VECTOR_BYTES, View
+from emit.arrays.view import View
 from emit.runtime import execution
 from emit.runtime.call import Call
 from emit.runtime.parameters import Frame
 from emit.runtime.plan import Plan
+from emit.target import VECTOR_BYTES
 
 _MAX_SETS = 64
 _MAX_REPEATS = 16  # of every set, in one graph

@@ -16,8 +16,7 @@ from emit.parts.loaders import Place, TmaLoader
 from emit.parts.roles import Consumer
 from emit.parts.tile_store import TileStore, _for_tma
 from pycute import ComposedLayout, E, Layout, ceil_div, gmma_atom, idx2crd, make_layout, provable, tile_to_shape
-
-TMA_RANK = 5
+from pycute.analysis.boxes import MAX_RANK as TMA_RANK
 
 _Tensor = TypeVar("_Tensor", bound=pycute.Tensor)
 _Item = TypeVar("_Item")

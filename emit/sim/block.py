@@ -15,10 +15,11 @@ from numpy.typing import ArrayLike
 from emit import ir
 from emit.errors import KernelFault
 from emit.isa.machine import Array
-from emit.sim.barriers import BlockBarriers, RegisterPool
+from emit.sim.barriers import BlockBarriers
 from emit.sim.faults import make_fault, name_threads
 from emit.sim.memory import Memory
 from emit.sim.races import BlockShadow
+from emit.sim.register_pool import RegisterPool
 from emit.sim.registers import Fragment
 from emit.sim.spins import Pass
 from emit.sim.threads import Group, Team, Wait

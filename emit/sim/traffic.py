@@ -12,6 +12,7 @@ import numpy as np
 from emit import ir
 from emit.isa.machine import Array
 from pycute.analysis import count_sectors, count_wavefronts
+from pycute.analysis.hardware import SECTOR_BYTES
 
 if TYPE_CHECKING:
     from emit.sim.accesses import Mode
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from emit.sim.launch import Launch
     from emit.sim.memory import Placement
     from emit.sim.operands import Step
-
-_SECTOR = 32
 
 
 class LineTraffic(NamedTuple):
@@ -121,10 +120,10 @@ class Traffic:
     def count_rows(self, step: Step, placement: Placement, starts: Array, width: int, mode: Mode) -> None:
         """A TMA box: `width` bytes of global memory at each start."""
         starts = np.unique(starts)
-        first, last = starts // _SECTOR, (starts + width - 1) // _SECTOR
+        first, last = starts // SECTOR_BYTES, (starts + width - 1) // SECTOR_BYTES
         first[1:] = np.maximum(first[1:], last[:-1] + 1)
         cost = int((last - first + 1).sum())
-        self._add(step, placement, mode, 1, cost, min(cost, -(-len(starts) * width // _SECTOR)))
+        self._add(step, placement, mode, 1, cost, min(cost, -(-len(starts) * width // SECTOR_BYTES)))
 
     def report(self) -> Report:
         lines = tuple(LineTraffic(*key, *totals.tolist()) for key, totals in sorted(self._totals.items()))

@@ -14,9 +14,9 @@ from emit.lang import Index, Tensor
 from emit.lang.tensor import full_length
 from emit.tile.staging import CHUNK_BYTES
 from pycute import Layout
+from pycute.analysis.boxes import MAX_RANK as TMA_RANK
 from pycute.integers.expr import Expr, Var, bounds, divisor_of, evaluate, minimum, provable, variables
 
-TMA_RANK = 5
 TMA_BOX = 256  # elements along each side
 TMA_COORDINATES = 2**31
 

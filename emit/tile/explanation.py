@@ -155,7 +155,7 @@ def explain(design: Design, name: str, copied: dict[str, str]) -> Explanation:
         tuple(dict.fromkeys(_tiles(design, steps))),
         tuple(_transfer(design, step, copied) for step in steps if isinstance(step, Load | Store)),
         tuple(_multiplied(design, step) for step in products),
-        tuple(_conversions(design, steps)),
+        tuple(_conversions(steps)),
     )
 
 
@@ -245,7 +245,7 @@ def _multiplied(design: Design, step: Product) -> Multiplied:
     return Multiplied(step.line, (m, n, a.shape[axes[1] or 0]), mma, left, step.swapped, stand_in, reason)
 
 
-def _conversions(design: Design, steps: list[graph.Step]) -> Iterator[Converted]:
+def _conversions(steps: list[graph.Step]) -> Iterator[Converted]:
     for step in (step for step in steps if isinstance(step, Move)):
         source, plan = step.operands[0].cell, step.conversion
         name = source.name or "a tile"

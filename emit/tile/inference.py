@@ -15,8 +15,9 @@ from emit.tile.access import Access
 from emit.tile.design import Design
 from emit.tile.distribution import WHOLE, Digit, Distribution, coalesced, digits_of, twos
 from emit.tile.graph import Cell, Load, Map, Opened, Rearrange, Reduce, Step, Store, walk
-from emit.tile.sizing import SECTOR_BYTES, AxisOf, Classes
+from emit.tile.sizing import AxisOf, Classes
 from pycute import Layout
+from pycute.analysis.hardware import SECTOR_BYTES
 from pycute.integers.expr import evaluate
 
 Suggestion = tuple[Cell, Distribution]

@@ -17,9 +17,10 @@ from emit.tile.inference import Inference, own_registers
 from emit.tile.lifetimes import Lifetimes, words
 from emit.tile.mechanics import Declare, Move
 from emit.tile.simplifying import remove_unused
-from emit.tile.sizing import SECTOR_BYTES, WORKING_REGISTERS
+from emit.tile.sizing import WORKING_REGISTERS
 from emit.tile.staging import BOX_ALIGNMENT, Staging
 from emit.tile.storing import choose_tile_stores
+from pycute.analysis.hardware import SECTOR_BYTES
 from pycute.integers.expr import variables
 
 LEAST_STAGED = 2048  # bytes; a smaller tile is not worth a stage, or a conversion that only makes its access wider

@@ -106,7 +106,7 @@ def multiplier(step: Product, kind: Family, threads: int, by_rows: bool, column_
         if n // across > WGMMA_COLUMNS:
             across = 1
         width = max(w for w in widths if n // across % w == 0)
-        return _on_tensor_cores(kind, warpgroup_atom(width, a.cell.dtype, b.cell.dtype), down, across, shape, threads)
+        return _on_tensor_cores(kind, _warpgroup_atom(width, a.cell.dtype, b.cell.dtype), down, across, shape, threads)
     down = across = 1
     for _ in primes(twos(threads // 32)):
         rows_left, columns_left = m // down % (2 * least_m) == 0, n // across % (2 * least_n) == 0
@@ -117,9 +117,9 @@ def multiplier(step: Product, kind: Family, threads: int, by_rows: bool, column_
     return _on_tensor_cores(kind, _warp_atom(a.cell.dtype, b.cell.dtype), down, across, shape, threads)
 
 
-def warpgroup_atom(width: int, a: DType, b: DType, a_in_registers: bool = False) -> MmaAtom:
+def _warpgroup_atom(width: int, a: DType, b: DType) -> MmaAtom:
     a_type, b_type = ("tfloat32" if dtype == dtypes.float32 else dtype.name for dtype in (a, b))
-    return wgmma_atom(width, a_type, b_type, a_in_registers=a_in_registers)
+    return wgmma_atom(width, a_type, b_type)
 
 
 def _warp_atom(a: DType, b: DType) -> MmaAtom:

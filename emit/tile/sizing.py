@@ -19,12 +19,12 @@ from emit.tile.graph import Cell, Formula, Load, Map, Operand, Product, Step, St
 from emit.tile.lifetimes import Lifetimes
 from emit.tile.recording import refusal
 from pycute import round_up
+from pycute.analysis.hardware import SECTOR_BYTES
 from pycute.integers.expr import provable
 from pycute.integers.predicate import TRUE
 
 WORKING_REGISTERS = 40  # what a thread needs beside its tiles
 TIGHT_REGISTERS = 32  # the least with which it gets by
-SECTOR_BYTES = 32
 VALUES = 32  # of the largest tile, for each thread of a kernel without products
 HELD_REGISTERS, LOADED_REGISTERS = (
     128,

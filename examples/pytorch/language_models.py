@@ -129,7 +129,7 @@ def check(
         assert regrets[0] < 6 * usual[0]  # Two logits each err by about usual[0] deviations.
 
 
-def contenders(eager, compiling=True):
+def contenders(eager):
     """Training steps by name. Each of PyTorch's is there once for each of its fast attention kernels."""
     ids = torch.randint(eager.config.vocab_size, (BATCH, TOKENS), device=DEVICE)
     optimizer = torch.optim.AdamW(eager.parameters(), lr=0, fused=True)  # Every step then has the same routing.
@@ -146,9 +146,8 @@ def contenders(eager, compiling=True):
     steps = {"emit": stepper(on_emit(twin(eager)))}
     steps["eager, flash"] = stepper(eager)
     steps["eager, cuDNN"] = stepper(eager, SDPBackend.CUDNN_ATTENTION)
-    if compiling:
-        steps["torch.compile, cuDNN"] = stepper(compiled(twin(eager)), SDPBackend.CUDNN_ATTENTION)
-        steps["emit and torch.compile"] = stepper(compiled(on_emit(twin(eager))))
+    steps["torch.compile, cuDNN"] = stepper(compiled(twin(eager)), SDPBackend.CUDNN_ATTENTION)
+    steps["emit and torch.compile"] = stepper(compiled(on_emit(twin(eager))))
     return steps
 
 

@@ -201,5 +201,8 @@ def test_upcast_under_a_swizzle_refuses_to_run_backwards_out_of_a_wide_element()
 def test_numpys_integers_do_not_wrap_round_in_tuple_functions():
     large = np.int32(2**30)
     assert pycute.inner_product((large, 1), (large, 5)) == 2**60 + 5
+    assert pycute.inner_product((np.array([3]), 1), (2**61, 1)).tolist() == [3 * 2**61 + 1]
+    with pytest.raises(pycute.LayoutError, match="does not fit an array of int64"):
+        pycute.inner_product((np.array([7]),), (2**61,))
     assert pycute.elem_scale((large,), (8,)) == (2**33,)
     assert pycute.prefix_product((4, 2), large) == (2**30, 2**32)

@@ -11,7 +11,7 @@ import emit
 import pycute
 from emit import dtypes, lang
 from emit.isa.convert import converted
-from emit.lang.views import tensor_at
+from emit.lang import tensor_at
 from pycute import Layout, Swizzle, composition, local_tile, make_tensor, recast
 
 HALVES = (emit.float16, emit.bfloat16)

@@ -8,8 +8,8 @@ import pytest
 import emit
 import pycute
 from emit import lang
+from emit.lang import aligned, coordinates, inside, tensor_at
 from emit.lang.arithmetic import Elementwise
-from emit.lang.views import aligned, coordinates, inside, tensor_at
 from pycute import (
     Layout,
     ceil_div,

@@ -26,7 +26,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
   return 0;
 }
 """
-INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, INVALID_HANDLE, NOT_FOUND = 1, 2, 201, 400, 500
+INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, INVALID_HANDLE = 1, 2, 201, 400
 INVALID_CLUSTER_SIZE = 912
 SMS = 4
 

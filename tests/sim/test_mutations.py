@@ -81,6 +81,7 @@ FAMILIES = {
     "portable": [
         *(portable(mainloop=name) for name in ("single_stage", "pipelined", "multistage", "preload")),
         *(portable(mainloop=name, warp=(32, 32, 16)) for name in ("pipelined", "multistage", "preload")),
+        gemm(1, 3, 2048, None, "float32"),
         *ordered_products.PORTABLE,
         einsum("bse,hed->bhsd", (2, 32, 32), (2, 32, 32), arch="sm_80"),
         einsum("ij->i", (3, 5000)),

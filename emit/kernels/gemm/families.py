@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from emit.dtypes import DType
-from emit.kernels.gemm import tuned
+from emit.kernels.gemm import stored_choices
 from emit.kernels.gemm.blackwell import plan as blackwell
 from emit.kernels.gemm.blackwell.plan import BlackwellConfig
 from emit.kernels.gemm.direct import plan as direct
@@ -127,7 +127,7 @@ def plan_problem(builder: Builder, problem: Problem, given: object = None) -> No
     config = None if given is None else checked_config(given)
     family = next(family for family in FAMILIES if family.serves(problem, builder))
     if config is None and len(problem.terms) == 1 and (candidates := family.candidates):
-        config = tuned.remembered(builder, problem, lambda: candidates(problem, builder))
+        config = stored_choices.remembered(builder, problem, lambda: candidates(problem, builder))
     if config is not None:
         family = next(family for family in FAMILIES if family.owns(config))
     design = family.design(builder, problem, config)

@@ -1,4 +1,8 @@
-"""Adds up the sums of blocks that split K within a cluster, which saves scratch memory and a second launch."""
+"""Adds up the sums of blocks that split K within a cluster, which saves scratch memory and a second launch.
+
+Here a few warps hold a small tile, so each warp's sums go whole to one block, with no round of barriers first. The
+dense GEMM's `Shares` divides a large accumulator by columns instead, and must wait for room in the idle stages.
+"""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ _SPARE_BYTES = 2048  # of shared memory, for the reductions and the system
 
 @dataclass(frozen=True)
 class SoftmaxConfig:
-    """A `config` for `emit.softmax`. A row longer than the product of the three takes several turns."""
+    """A `config` for `emit.softmax`: `blocks` share a row, each with `threads` that hold `values` of it at a time."""
 
     blocks: int  # of a cluster, which share a row
     threads: int  # of each block, for each row
