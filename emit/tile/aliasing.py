@@ -70,26 +70,35 @@ class Aliasing:
             return False
         known = {**renamed, **zeros}
         known |= {name: evaluate(value, known) for name, value in graph.definitions(self.body).items()}
-        if not all(self._never_follows(load, store, known) for load in loads for store in stores):
+        if not self._never_follows(loads, stores, known):
             return False
         blocks = [block for block in self.blocks if block not in known]
         if not blocks:
             return True
         varying = graph.reached(self.body, [*blocks, *written], through_control=True)
-        return all(self._is_private(load, stores, self._with_like_loops_as_one(known), varying) for load in loads)
+        merged = self._with_like_loops_as_one(known)
+        stored = {store: _region(store, merged) for store in stores}
+        return all(self._is_private(load, stored, merged, varying) for load in loads)
 
     def _touching(self, array: ir.Buffer) -> list[Step]:
         return [step for step in self.around if array in step.reads() | step.writes()]
 
-    def _never_follows(self, load: Step, store: Step, known: Values) -> bool:
-        """Whether, within a block, a load reads nothing that a store has written."""
-        steps, stored, loaded = list(self.around), _region(store, known), _region(load, known)
-        if steps.index(store) < steps.index(load) and not _are_apart(loaded, stored):
-            return False
-        loops = [loop for loop in graph.loops_among(self.around[load]) if loop in self.around[store]]
-        return all(_are_apart(_region(load, known, _later_pass(loop, known)), stored) for loop in loops)
+    def _never_follows(self, loads: list[Step], stores: list[Step], known: Values) -> bool:
+        """Whether, within a block, no load reads anything that a store has written."""
+        order = {step: place for place, step in enumerate(self.around)}
+        stored = {store: _numbered(_region(store, known)) for store in stores}
+        for load in loads:
+            loaded = _numbered(_region(load, known))
+            if not all(_are_apart(loaded, stored[store]) for store in stores if order[store] < order[load]):
+                return False
+            for loop in graph.loops_among(self.around[load]):
+                if inside := [stored[store] for store in stores if loop in self.around[store]]:
+                    later = _numbered(_region(load, known, _later_pass(loop, known)))
+                    if not all(_are_apart(later, region) for region in inside):
+                        return False
+        return True
 
-    def _is_private(self, load: Step, stores: list[Step], known: Values, varying: set[object]) -> bool:
+    def _is_private(self, load: Step, stores: dict[Step, _Region], known: Values, varying: set[object]) -> bool:
         """Whether no other block stores what a load reads, given that no two blocks store to one element.
 
         That is so if this block stores the same tile itself, or if only the modes in which the load and the stores
@@ -98,12 +107,12 @@ class Aliasing:
         loaded, conditions = _region(load, known), set(self._conditions(self.around[load], known))
 
         def is_same_tile(store: Step) -> bool:
-            stored = _region(store, known)
+            stored = stores[store]
             same = loaded.keys() == stored.keys() and all(span.is_same(loaded[mode]) for mode, span in stored.items())
             return same and conditions.issuperset(self._conditions(self.around[store], known))
 
         def is_same_band(store: Step) -> bool:
-            stored = _region(store, known)
+            stored = stores[store]
             if loaded.keys() != stored.keys() or not all(isinstance(mode, int) for mode in stored):
                 return False
             others = [span for mode, span in stored.items() if not span.is_same(loaded[mode])]
@@ -192,11 +201,10 @@ def _region(step: Step, *substitutions: Values) -> _Region:
 
 
 def _are_apart(first: _Region, second: _Region) -> bool:
-    first, second = first | _tile_numbers(first), second | _tile_numbers(second)
     return any(span.is_apart(second[mode]) for mode, span in first.items() if mode in second)
 
 
-def _tile_numbers(region: _Region) -> _Region:
+def _numbered(region: _Region) -> _Region:
     """The tile at `divmod(number, count)` meets no other, so its number serves as one more mode."""
     found: _Region = {}
     for (i, outer), (j, inner) in itertools.permutations(region.items(), 2):
@@ -205,4 +213,4 @@ def _tile_numbers(region: _Region) -> _Region:
             number, count = remainder.args
             if provable(outer.start == number // count * outer.length):
                 found[i, j, outer.length, inner.length, structure(count)] = _Span(number)
-    return found
+    return region | found

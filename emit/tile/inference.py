@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from math import prod
 
@@ -60,9 +60,10 @@ class Inference:
             cell, access, depth = seed
             return prod(cell.extent), bool(access and access.contiguous is not None), depth, cell.nbytes
 
+        linked = _linked(self.steps)
         for cell, access, _ in sorted(seeds, key=weight, reverse=True):
             if cell.distribution is None and cell.formula is None:
-                self.spread([(cell, self.default(cell, access))])
+                self.spread([(cell, self.default(cell, access))], linked.get(cell, []))
 
     def default(self, cell: Cell, access: Access | None = None, all_threads: bool = True) -> Distribution:
         """What moves a tile to or from its array quickest. Warps keep clear of the axes that are reduced."""
@@ -96,19 +97,43 @@ class Inference:
 
         return [x for x in self.steps if isinstance(x, Rearrange) and axes(x.operands[0].cell) == axes(cell)]
 
-    def spread(self, seeds: list[Suggestion]) -> None:
-        """Results follow their operands for as long as they can, and then one operand follows its result."""
+    def spread(self, seeds: list[Suggestion], steps: list[Step] | None = None) -> None:
+        """Results follow their operands for as long as they can, and then one operand follows its result.
+
+        `steps` are those that the seeds can reach, if that is not all.
+        """
         pending: Iterator[Suggestion] = iter(seeds)
+        steps = self.steps if steps is None else steps
         while True:
             for cell, distribution in pending:
                 cell.distribution = cell.distribution or distribution
-            for step in self.steps:
+            for step in steps:
                 if step.out is not None and step.out.distribution is None:
                     step.out.distribution = _from_operands(step)
-            found = [each for step in reversed(self.steps) for each in _from_result(step)]
-            if not found and not any(x.out and not x.out.distribution and _from_operands(x) for x in self.steps):
+            found = [each for step in reversed(steps) for each in _from_result(step)]
+            if not found and not any(x.out and not x.out.distribution and _from_operands(x) for x in steps):
                 return
             pending = iter(found)
+
+
+def _linked(steps: list[Step]) -> dict[Cell, list[Step]]:
+    """For each tile, the steps to which a chain of tiles leads from it, in their order."""
+    cells = {
+        step: [*filter(None, [step.out]), *(x.cell for x in step.operands if not x.cell.formula)] for step in steps
+    }
+    neighbours: dict[Cell, list[Cell]] = defaultdict(list)
+    for own in cells.values():
+        for cell in own:
+            neighbours[cell] += own
+    linked: dict[Cell, list[Step]] = {}
+    for step in (step for step in steps if cells[step]):
+        group, pending = linked.get(cells[step][0], []), cells[step][:1]
+        group.append(step)
+        for cell in pending:
+            if cell not in linked:
+                linked[cell] = group
+                pending += neighbours[cell]
+    return linked
 
 
 def _from_operands(step: Step) -> Distribution | None:
