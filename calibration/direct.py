@@ -5,36 +5,25 @@ Run `python -m calibration.direct`. The thresholds in `direct/plan.py` are read 
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import replace
-
 import torch
 
 import emit
-from calibration.cases import Case, configs
+from calibration.cases import Case, configs, on_card
 from emit import ops
+from emit.kernels.gemm.direct import plan as direct
 
 MATRICES = [(64, 32768), (240, 38496), (384, 8192), (768, 768), (1296, 4272), (4096, 4096), (8192, 128), (32000, 512)]
-
-
-def neighbours(core: emit.MmaCore) -> Iterator[emit.MmaCore]:
-    rows, columns, depth = core.tile
-    yield from (replace(core, splits=splits) for splits in {1, 2 * core.splits, -(-core.splits // 2)} - {core.splits})
-    for sides in ((2 * columns, depth), (2 * columns, depth // 2), (columns // 2, 2 * depth), (columns, depth // 2)):
-        with contextlib.suppress(ValueError):
-            yield replace(core, tile=(rows, *sides))
+MATRICES += [(16, 2**22)]
 
 
 def race(case: Case) -> None:
     m, n, k = case.shape
     a, b = torch.randn(m, k, device="cuda"), torch.randn(n, k, device="cuda").T
     b = b if case.majors == "KK" else b.contiguous()
-    chosen = emit.plan_gemm(a, b).config
-    for core in (chosen, *neighbours(chosen), configs("portable", case)[0]):
-        with contextlib.suppress(ValueError):  # Not every neighbour makes whole warps.
-            timed = ops.time(emit.gemm, a, b, config=core).microseconds
-            print(f"{m}x{n}x{k} {case.majors}: {timed:.1f} us, {core}", flush=True)
+    others = on_card(case.arch, lambda builder: [*direct.neighbours(case.problem(builder), builder.sms)])
+    for core in (emit.plan_gemm(a, b).config, *others, configs("portable", case)[0]):
+        timed = ops.time(emit.gemm, a, b, config=core).microseconds
+        print(f"{m}x{n}x{k} {case.majors}: {timed:.1f} us, {core}", flush=True)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,14 @@ def test_vectors_on_the_right_with_batches_strides_and_an_epilogue(backend, orde
     np.testing.assert_array_equal(emit.gemm(a, b, backend=backend, **options), expected)
 
 
+@pytest.mark.parametrize(("n", "k", "blocks"), [(16, 32768, 128), (1, 2**26, 528), (2048, 16384, 2048)])
+def test_a_vector_on_either_side_gets_the_same_blocks(n, k, blocks):
+    matrix, vector = np.empty((n, k), F32), np.empty(k, F32)
+    with emit.simulated_gpu(sms=132):
+        left, right = (emit.plan_gemm(*x, backend="sim").kernels[0] for x in ((vector, matrix.T), (matrix, vector)))
+    assert left.grid == right.grid == (blocks, 1, 1)
+
+
 def test_what_lies_past_the_edges_is_not_summed(backend):
     a, b = np.full((2, 512), np.nan, F32), np.full((512, 32), np.inf, F32, order="F")
     a[:1, :301], b[:301, :21] = 1, 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from emit.dtypes import DType
@@ -31,7 +32,7 @@ class Design(NamedTuple):
     """A family's kernel for one problem."""
 
     config: Config  # with no choice left open, and no more splits than K has steps
-    problem: Problem  # on the operands that the kernel reads, which may have been repacked
+    problem: Problem  # on the operands that the kernel reads, which may have been repacked or exchanged
     sum_type: DType
     launch: Callable[[Problem], None]  # takes that problem, or the one whose result is the partial sums
 
@@ -69,7 +70,7 @@ def _hopper(builder: Builder, problem: Problem, given: Config | None) -> Design:
 def _direct(builder: Builder, problem: Problem, given: Config | None) -> Design:
     core = given if isinstance(given, MmaCore) else direct.choose(problem, builder.sms)
     core = replace(core, splits=min(core.splits, ceil_div(problem.sizes[2], core.tile[2])))
-    dealing = direct.dealing_for(problem, core)
+    problem, dealing = direct.prepare(problem, core)
     return Design(core, problem, problem.sum_type, lambda part: direct.launch(builder, part, core, dealing))
 
 
@@ -116,7 +117,7 @@ FAMILIES = (
         lambda problem, builder: direct.serves(problem),
         lambda config: isinstance(config, MmaCore) and config.mainloop == "direct",
         _direct,
-        _portable_candidates,
+        lambda problem, builder: chain(direct.neighbours(problem, builder.sms), _portable_candidates(problem, builder)),
     ),
     Family(lambda problem, builder: True, lambda config: True, _portable, _portable_candidates),
 )
@@ -135,5 +136,6 @@ def plan_problem(builder: Builder, problem: Problem, given: object = None) -> No
     if design.config.splits == 1 or problem.a.dtype.kind == "c":  # A complex product adds up its own splits.
         design.launch(design.problem)
     else:
-        with split_sums(builder, problem.d, problem.epilogue, design.config.splits, design.sum_type) as partials:
+        d, epilogue = design.problem.d, design.problem.epilogue
+        with split_sums(builder, d, epilogue, design.config.splits, design.sum_type) as partials:
             design.launch(design.problem._replace(d=partials, epilogue=Epilogue()))

@@ -12,6 +12,7 @@ from emit.ops import VECTOR_BYTES
 
 VECTOR = VECTOR_BYTES // dtypes.float32.itemsize
 SHALLOW = 128  # the depth up to which a thread has four loads, where they lie along N
+LEAST_COLUMNS = 16  # for threads to lie along them
 MOST_ROWS = 4
 MOST_THREADS = 512
 
@@ -57,4 +58,6 @@ def explain(core: CoreChoices, dtype: DType, a: str, b: str, arch: str, math: st
     return (
         f"{core}\n{'x'.join(map(str, dealing.threads))} threads load {'x'.join(map(str, dealing.values))} elements "
         f"of {name} each, in vectors along {dealing.major}, and multiply them in registers by FMA"
+        + f"; with under {LEAST_COLUMNS} results for each vector, they lie along K"
+        * (dealing.major == "MN")
     )
