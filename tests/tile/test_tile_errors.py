@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import types
 
 import numpy as np
 import pytest
@@ -260,3 +261,27 @@ def test_thread_level_code_that_holds_something_which_then_changes_is_refused():
 
     with pytest.raises(emit.TraceError, match=r"\.py:\d+: this function runs only once the whole kernel is traced"):
         doubled.compile(np.zeros(1, np.float32), arch="sm_90a")
+
+
+def test_so_is_code_that_holds_a_function_whose_variables_change():
+    @tile.kernel
+    def multiples(Y):
+        steps = [lambda v: v * i]
+        for i in range(2):
+            tile.store(Y, i, tile.per_thread(lambda v: steps[0](v), tile.full(1, 1.0)))
+
+    with pytest.raises(emit.TraceError, match="'i' changes before then"):
+        multiples.compile(np.zeros(2, np.float32), arch="sm_90a")
+
+
+def test_thread_level_code_may_hold_an_object_whose_other_parts_change(backend):
+    @tile.kernel
+    def doubled(Y):
+        state = types.SimpleNamespace(scale=2, total=tile.full(1, 1.0))
+        for _ in range(2):
+            state.total = tile.per_thread(lambda v: v * state.scale, state.total)
+        tile.store(Y, 0, state.total)
+
+    y = np.zeros(1, np.float32)
+    doubled.launch(y, grid=1, backend=backend)
+    assert y == 4

@@ -71,9 +71,9 @@ class Caching:
     def add_call(self, frame: FrameType) -> None:
         """A function that is starting has its own names for the dicts that it is given."""
         code, own = frame.f_code, caching_in(frame.f_code)
-        for name in (own.stateful | own.consulted | {name for name, _ in own.sought}).intersection(
-            code.co_varnames[: code.co_argcount]
-        ):
+        for name in (
+            own.stateful | own.consulted | {name for name, _ in own.sought} | {name for _, name in own.resets}
+        ).intersection(code.co_varnames[: code.co_argcount]):
             if issubclass(type(value := frame.f_locals.get(name)), dict):
                 self.passed.setdefault(id(value), (value, set()))[1].add(name)
 
@@ -87,11 +87,16 @@ def caching_in(code: CodeType) -> Caching:
         or not read.isdisjoint({"setdefault", "KeyError", "hasattr"})
     )
     is_straight = all(step.target is None for step in steps)
-    if code.co_name in _FALLBACKS or ("setattr" in read and not read.isdisjoint({"hasattr", "getattr"})):
+    if code.co_name in _FALLBACKS or (
+        "setattr" in read and found.tests and not read.isdisjoint({"hasattr", "getattr"})
+    ):
         found.fillings.append((0, len(code.co_code)))
     for name, at in uses.items():
         tests, stores = at["keyed"] or at["probed"] or at["compared"], at["stored"]
-        fills = bool(tests and stores) and _may_skip(steps, tests[0], stores[0])
+        keys = [steps[i + 2 if steps[i + 1].op == "ATTR" else i - 1] for i in at["keyed"]]
+        is_sought = all(key.op == "CONST" and isinstance(key.argument, str) for key in keys)
+        others = all(steps[i - 1].op == "CONST" and all(key[:2] != steps[i - 1][:2] for key in keys) for i in stores)
+        fills = bool(tests and stores) and _may_skip(steps, tests[0], stores[0]) and not (keys and is_sought and others)
         if at["tried"] and not fills:
             _note_attempt(found, bytecode(code), name, at["tried"][0], stores)
         if fills:
@@ -109,8 +114,6 @@ def caching_in(code: CodeType) -> Caching:
         is_accessor = is_straight and not stores and all(steps[i].op == "ATTR" for i in at["keyed"])
         if name in found.filled or (at["keyed"] and is_accessor) or (at["defaulted"] and not stores):
             found.consulted.add(name)
-        keys = [steps[i + 2 if steps[i + 1].op == "ATTR" else i - 1] for i in at["keyed"]]
-        is_sought = all(key.op == "CONST" and isinstance(key.argument, str) for key in keys)
         if not fills and is_sought:
             found.sought |= {(name, key.argument) for key in keys if not is_accessor}
         if not fills and ((keys and not is_accessor and not is_sought) or ((at["probed"] or at["popped"]) and stores)):
@@ -136,7 +139,7 @@ def _rewrites(code: Bytecode, fetches: list[int], stores: list[int]) -> bool:
     return any(steps[i - 1][:2] == steps[j - 1][:2] and code.leads_to(i, j) for i in fetches for j in stores)
 
 
-def remembered(function: object) -> dict[object, object]:
+def remembered(function: functools._lru_cache_wrapper[object]) -> dict[object, object]:
     """The results that `functools.lru_cache` holds for a function. It tells them only to the garbage collector.
 
     A library's own are left out, since they are many and do not change.
@@ -146,7 +149,9 @@ def remembered(function: object) -> dict[object, object]:
         return {}
     held = gc.get_referents(function)
     table = [x for x in held if type(x) is dict and x is not vars(function)][-1]
-    linked = {id(key): result for key, result in itertools.pairwise(held)}  # if it is bounded, and keeps them in order
+    if function.cache_info().maxsize is None:
+        return table.copy()
+    linked = {id(key): result for key, result in itertools.pairwise(held)}  # A bounded one keeps them in order.
     return {key: linked.get(id(key), result) for key, result in table.items()}
 
 

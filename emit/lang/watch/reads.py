@@ -30,7 +30,7 @@ Places: TypeAlias = dict[Hashable, Callable[[], object]]  # for each place, a fu
 _REFLECTION = frozenset(
     "getattr hasattr vars dir __dict__ attrgetter getmembers format_map AttributeError ImportError".split()
 )
-_FIELD = re.compile(r"\{[\w\[\]]*\.[^\W\d]")  # of a format that takes a member, as "{0.size}" does
+_FIELD = re.compile(r"\{[\w\[\]]*\.([^\W\d][\w.]*)")  # the members that a format takes, as "{0.size}" does
 # Functions of otherwise harmless modules that read files, or run code where it is not watched.
 _OPAQUE = frozenset("input __import__ Thread ConfigParser load loadtxt genfromtxt fromfile from_file memmap".split())
 _CHANCE = re.compile(r"rand(n|int|perm)?(_like)?|normal|bernoulli|multinomial|poisson")
@@ -152,10 +152,8 @@ class Search:
     def _follow(self) -> None:
         while self._pending:
             value, label, named = self._pending.pop()
-            if not self._reflective and named and _reflects(value):  # Modules must be looked into again, and whole.
-                self._reflective = True
-                modules = [key for key, seen in self._seen.items() if issubclass(type(seen), ModuleType)]
-                self._pending += [(self._seen.pop(key), *key[1:]) for key in modules]
+            if named and not self._reflective:
+                self._heed(value)
             if type(value) in (int, float, str, bool, type(None)) or (id(value), label, named) in self._seen:
                 continue
             self._seen[id(value), label, named] = value
@@ -179,6 +177,20 @@ class Search:
                 self._into_object(value, owner, label, named)
             elif id(value.__code__) in self._codes:  # It ran, though a library's code may have led to it.
                 self._into_object(value, owner, label, True)
+
+    def _heed(self, value: object) -> None:
+        """A getter or a format names members as code does, so the modules seen so far must be looked into again."""
+        names: set[str] = set()
+        if type(value) is str:
+            names = {name for field in _FIELD.findall(value) for name in field.split(".")}
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            names = set(re.findall(r"\w+", repr(value).partition("(")[2]))
+        elif type(value) is BuiltinFunctionType:
+            self._reflective = value.__name__ in _REFLECTION
+        if self._reflective or not names <= self._run.named:
+            self._run.named |= names
+            modules = [key for key, seen in self._seen.items() if issubclass(type(seen), ModuleType)]
+            self._pending += [(self._seen.pop(key), *key[1:]) for key in modules]
 
     def _taken(self, label: str | None) -> set[str]:
         """The attributes that the code may take of a value that it calls this."""
@@ -279,13 +291,20 @@ class Search:
         if isinstance(function, FunctionType) and owner_of(function) is None:
             calls = sum(cached.cache_info()[:2])
             self.places[Identity(cached), calls] = lambda: sum(cached.cache_info()[:2]) >= calls
-            for result in remembered(cached).values():  # Such as settings, which their user goes on to change.
-                if isinstance(result, dict | list | set | SimpleNamespace) or owner_of(result) is None:
-                    self.places[Identity(result), "result"] = partial(operator.getitem, [result], 0)
-                    self._pending.append((result, None, True))
+            for result in self._named_results(cached):
+                if isinstance(result, dict):
+                    for key in sorted(self._run.read & result.keys()):
+                        self._add(result, result, key, True)
+                elif owner_of(result) is None or isinstance(result, SimpleNamespace):
+                    self._add_stored(result, None)
             scope = function.__globals__
             for name in sorted(bytecode(function.__code__).names.globals & bytecode(function.__code__).names.read):
                 self._add(scope, scope, name, False)
+
+    def _named_results(self, cached: _lru_cache_wrapper[object]) -> list[object]:
+        """Those that the code may have asked for with no arguments or with names, as it does for settings."""
+        keys = ((key if isinstance(key, tuple) else (key,), result) for key, result in remembered(cached).items())
+        return [result for key, result in keys if all(type(x) is str and x in self._run.read for x in key)]
 
     def _add_subclasses(self, kind: type) -> None:
         if library_of_class(kind) is None:
@@ -319,14 +338,6 @@ class Search:
 
     def _doubt(self, reason: str) -> None:
         self.doubt = self.doubt or Doubt(reason, self._code)
-
-
-def _reflects(value: object) -> bool:
-    """Whether it takes members by name, under whatever name it goes itself."""
-    if type(value) is str:
-        return bool(_FIELD.search(value))
-    kinds = operator.attrgetter, operator.methodcaller
-    return type(value) in kinds or (type(value) is BuiltinFunctionType and value.__name__ in _REFLECTION)
 
 
 def _attribute(owner: object, name: str) -> object:
