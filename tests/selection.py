@@ -15,6 +15,7 @@ SAMPLED = {
         "test_compiles_without_spills_or_serialisation",
         "test_ragged_lengths_and_grouped_heads",
     ],
+    "tests/attention/test_attention_options.py": ["test_random_combinations"],
     "tests/contractions/test_convolutions.py": ["test_random_convolutions_agree_with_a_direct_sum"],
     "tests/contractions/test_einsum.py": [
         "test_boxes_that_span_two_modes_in_arrays_of_seven",
@@ -23,7 +24,12 @@ SAMPLED = {
     "tests/generated/test_tile_generated.py": ["test_random_programs_agree_in_the_simulator"],
     "tests/kernels/test_blackwell.py": ["test_exact_on_ragged_sizes_of_every_majorness"],
     "tests/kernels/test_complex.py": ["test_a_long_k_is_split_and_c_is_added_once"],
-    "tests/kernels/test_cost_models.py": ["test_a_constant_ten_times_too_large_would_be_seen"],
+    "tests/kernels/test_cost_models.py": [
+        "test_a_constant_ten_times_too_large_would_be_seen",
+        "test_the_choices_are_near_the_best",
+    ],
+    "tests/kernels/test_differential.py": ["test_random_calls_agree_with_numpy"],
+    "tests/kernels/test_direct.py": ["test_products_are_exact"],
     "tests/kernels/test_gemm.py": [
         "test_a_long_k_is_split_on_every_architecture",
         "test_a_long_sum_for_few_tiles_is_split",
@@ -46,12 +52,15 @@ SAMPLED = {
         "test_small_integers_are_exact",
     ],
     "tests/lang/test_copying.py": ["test_masked_copies_between_any_layouts"],
-    "tests/lang/test_printed_code.py": ["test_nesting_temporaries_changes_no_result"],
+    "tests/lang/test_examples.py": ["test_example"],
+    "tests/lang/test_misuse.py": ["test_any_arguments"],
+    "tests/lang/test_printed_code.py": ["test_integer_expressions", "test_nesting_temporaries_changes_no_result"],
     "tests/lang/test_rows.py": ["test_reductions_and_scans", "test_sorts_and_gathers"],
     "tests/products/test_int4_matrix.py": ["test_exact_on_ragged_shapes"],
     "tests/sim/test_mutations.py": ["test_every_deletion_is_caught"],
     "tests/tile/test_row_programs.py": ["test_nothing_spills_at_a_models_sizes"],
     "tests/tile/test_tile_blackwell.py": ["test_exact_on_ragged_sizes_of_every_majorness"],
+    "tests/tile/test_tile_examples.py": ["test_example"],
     "tests/tile/test_tile_expressions.py": ["test_with_products", "test_without_products"],
     "tests/tile/test_tile_memory.py": [
         "test_a_large_awkward_operand_is_repacked_for_tma",
