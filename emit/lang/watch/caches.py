@@ -39,14 +39,12 @@ class Caching:
     consulted: set[str] = field(default_factory=set)  # An entry that is there already is used, and none is replaced.
     added: set[str] = field(default_factory=set)  # tested, and an entry is made from its old value, as a tally's is
     stored: set[str] = field(default_factory=set)  # given entries
-    sought: set[tuple[str, object]] = field(
-        default_factory=set
-    )  # tested for this constant key, and for no other purpose
+    sought: set[tuple[str, object]] = field(default_factory=set)  # tested for this constant key, but not filled
     memoised: set[CodeType] = field(default_factory=set)  # the functions under `functools.lru_cache`
     # Of one function alone: the offsets between which it fills a cache, and those at which it empties each.
     fillings: list[tuple[int, int]] = field(default_factory=list)
     resets: list[tuple[int, str]] = field(default_factory=list)
-    # By id, the dicts that were the value of a parameter which is stateful or consulted, with those parameters' names.
+    # By id, the dicts that were given to a function that tests or empties them, with its names for them.
     passed: dict[int, tuple[object, set[str]]] = field(default_factory=dict)
 
     def add(self, other: Caching) -> None:
@@ -71,9 +69,8 @@ class Caching:
     def add_call(self, frame: FrameType) -> None:
         """A function that is starting has its own names for the dicts that it is given."""
         code, own = frame.f_code, caching_in(frame.f_code)
-        for name in (
-            own.stateful | own.consulted | {name for name, _ in own.sought} | {name for _, name in own.resets}
-        ).intersection(code.co_varnames[: code.co_argcount]):
+        used = own.stateful | own.consulted | {name for name, _ in own.sought} | {name for _, name in own.resets}
+        for name in used.intersection(code.co_varnames[: code.co_argcount]):
             if issubclass(type(value := frame.f_locals.get(name)), dict):
                 self.passed.setdefault(id(value), (value, set()))[1].add(name)
 
@@ -87,9 +84,8 @@ def caching_in(code: CodeType) -> Caching:
         or not read.isdisjoint({"setdefault", "KeyError", "hasattr"})
     )
     is_straight = all(step.target is None for step in steps)
-    if code.co_name in _FALLBACKS or (
-        "setattr" in read and found.tests and not read.isdisjoint({"hasattr", "getattr"})
-    ):
+    sets_by_name = "setattr" in read and found.tests and not read.isdisjoint({"hasattr", "getattr"})
+    if code.co_name in _FALLBACKS or sets_by_name:
         found.fillings.append((0, len(code.co_code)))
     for name, at in uses.items():
         tests, stores = at["keyed"] or at["probed"] or at["compared"], at["stored"]
